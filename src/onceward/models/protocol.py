@@ -1,0 +1,131 @@
+"""What a model is, and the provider-neutral messages that the journal stores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from msgspec import Struct
+
+from onceward.errors import OncewardError
+from onceward.records import Usage
+
+DEFAULT_MAX_TOKENS = 16_000
+
+
+class Text(Struct, frozen=True, tag="text"):
+    text: str
+
+
+class Media(Struct, frozen=True, tag="media", omit_defaults=True):
+    """An image or a document, as bytes or by URL."""
+
+    media_type: str
+    data: bytes = b""
+    url: str = ""
+    name: str = ""
+
+
+class Reasoning(Struct, frozen=True, tag="reasoning", omit_defaults=True):
+    """A thinking block. `block` is the provider's own, sent back unchanged to `model` alone."""
+
+    model: str
+    block: dict[str, Any]
+    text: str = ""
+
+
+class ToolCall(Struct, frozen=True, tag="call"):
+    id: str
+    name: str
+    arguments: str
+    """JSON text exactly as the model wrote it, which may be invalid."""
+
+
+class ToolResult(Struct, frozen=True, tag="result", omit_defaults=True):
+    call_id: str
+    text: str
+    is_error: bool = False
+
+
+Part = Text | Media | Reasoning | ToolCall | ToolResult
+
+
+class Message(Struct, frozen=True, dict=True):
+    """One turn. The results of an assistant's calls open the next user message, in order.
+
+    An adapter may keep a message's wire form in its `__dict__`, to encode each only once.
+    """
+
+    role: Literal["user", "assistant"]
+    parts: tuple[Part, ...]
+
+
+class ToolSpec(Struct, frozen=True):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class Settings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Sampling settings. `None` leaves the provider's default."""
+
+    max_tokens: int | None = None
+    """The cap on a reply: `DEFAULT_MAX_TOKENS` unless set."""
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    reasoning: str | None = None
+    """Reasoning effort, in the provider's words, such as "low" or "high"."""
+    parallel_tool_calls: bool | None = None
+    cache: bool = True
+    stream: bool = True
+    extra: dict[str, Any] | None = None
+    """Merged into the request body as it is."""
+
+
+class Request(Struct, frozen=True):
+    messages: Sequence[Message]
+    instructions: str = ""
+    tools: Sequence[ToolSpec] = ()
+    output_schema: dict[str, Any] | None = None
+    """A JSON Schema, with an object at its root, that the final text must follow."""
+    settings: Settings = Settings()
+
+
+class Reply(Struct, frozen=True, omit_defaults=True):
+    parts: tuple[Part, ...]
+    stop: Literal["end", "length", "refusal"] = "end"
+    usage: Usage = Usage()
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+
+class ModelError(OncewardError):
+    """A request failed. The code `model.context_overflow` means that it was too long."""
+
+    def __init__(
+        self, code: str, message: str, *, retryable: bool = False, retry_after: float | None = None
+    ) -> None:
+        super().__init__(code, message)
+        self.retryable = retryable
+        self.retry_after = retry_after
+
+
+OnText = Callable[[str], None]
+
+
+@runtime_checkable
+class Model(Protocol):
+    @property
+    def id(self) -> str:
+        """`provider:name`. It is part of every request's identity in the journal."""
+
+    async def complete(self, request: Request, on_text: OnText | None = None) -> Reply:
+        """Make one attempt, and return a whole reply or raise `ModelError`."""

@@ -1,0 +1,201 @@
+"""The frozen data that callers see: runs, gates, usage and events."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import Struct
+
+T_co = TypeVar("T_co", covariant=True)
+
+Effect = Literal["read", "idempotent", "once"]
+Status = Literal[
+    "queued", "running", "parked", "completed", "failed", "cancelled", "diverged", "superseded"
+]
+GateKind = Literal["approval", "question", "in_doubt", "repeat", "budget"]
+Verdict = Literal["approve", "deny", "answer", "reuse"]
+
+UNFINISHED: frozenset[Status] = frozenset({"queued", "running", "parked"})
+ENDED: frozenset[Status] = frozenset({"completed", "failed", "cancelled"})
+
+
+class Usage(Struct, frozen=True, gc=False):
+    """Model spend. `input_tokens` includes those read from and written to a cache."""
+
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    usd: float = 0.0
+    unpriced: int = 0
+    """Requests to models with no known price, which `usd` leaves out."""
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            self.requests + other.requests,
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            self.usd + other.usd,
+            self.unpriced + other.unpriced,
+        )
+
+
+class Budget(Struct, frozen=True, forbid_unknown_fields=True):
+    """A cap on model spend. `None` is no cap."""
+
+    usd: float | None = None
+    tokens: int | None = None
+
+
+class Failure(Struct, frozen=True):
+    """Why a run did not complete."""
+
+    code: str
+    message: str
+    traceback: str = ""
+    """The user's own frames, when their code raised."""
+
+    def __str__(self) -> str:
+        return f"{self.message} [{self.code}]"
+
+
+class Decision(Struct, frozen=True):
+    verdict: Verdict
+    by: str
+    at: float
+    value: Any = None
+    """The answer."""
+    arguments: dict[str, Any] | None = None
+    """The arguments to run with, when the approval edited them."""
+    reason: str = ""
+    whole_tool: bool = False
+    """Whether it stands for the tool's later calls in the run too."""
+
+
+class Earlier(Struct, frozen=True):
+    """The execution that a `repeat` or `in_doubt` gate is about."""
+
+    id: str
+    run_id: str
+    arguments: dict[str, Any]
+    outcome: Literal["returned", "failed", "unknown"]
+    result: Any = None
+
+
+class Gate(Struct, frozen=True, kw_only=True):
+    """A call that waits for a person."""
+
+    id: str
+    run_id: str
+    line: str
+    kind: GateKind
+    tool: str
+    arguments: dict[str, Any]
+    message: str
+    """The question, or what is being asked and why."""
+    state: Literal["open", "decided", "withdrawn"] = "open"
+    label: str = ""
+    opened_at: float = 0.0
+    expires_at: float | None = None
+    arguments_schema: dict[str, Any] | None = None
+    answer_schema: dict[str, Any] | None = None
+    earlier: Earlier | None = None
+    decision: Decision | None = None
+    stamp: str = ""
+    """The version of the run that opened it, which bounds a decision for the whole tool."""
+
+
+class Run(Struct, Generic[T_co], frozen=True, kw_only=True):
+    id: str
+    line: str
+    """The id of the first run of its line."""
+    workflow: str
+    status: Status
+    output: T_co
+    """The workflow's value once completed; until then `None`."""
+    error: Failure | None = None
+    usage: Usage = Usage()
+    """What this run paid for."""
+    saved: Usage = Usage()
+    """What it reused from earlier runs in its line."""
+    gates: list[Gate] = []
+    """Its open gates."""
+    resumed_from: str | None = None
+    arguments: dict[str, Any] = {}
+    owner: str = ""
+    created_at: float = 0.0
+    ended_at: float | None = None
+    wakes_at: float | None = None
+    waiting: str = ""
+    """Why it is not moving, when queued or parked or when its owner is gone."""
+    file: str = ""
+    cwd: str = ""
+
+
+EventType = Literal[
+    "started", "text", "result", "reused", "gate", "timer", "phase", "log", "status"
+]
+
+
+class Event(Struct, frozen=True, kw_only=True):
+    """Something that happened in a run. Fields that do not apply to its type are empty."""
+
+    type: EventType
+    run_id: str
+    at: float
+    cursor: str = ""
+    """Pass it as `after` to go on from here. Empty on events that are not stored."""
+    call: str = ""
+    """The call's key, the same in every event about it."""
+    kind: str = ""
+    """The kind of call: "model", "step", "question", "timer", "value" and so on."""
+    name: str = ""
+    """The step, tool or model."""
+    branch: str = ""
+    phase: str = ""
+    task: str = ""
+    label: str = ""
+    text: str = ""
+    """A text delta, a log line, a phase's name, a gate's id or a status."""
+    why: str = ""
+    """Why a call of a resumed run is live."""
+    arguments: Any = None
+    value: Any = None
+    error: str = ""
+    usage: Usage | None = None
+    seconds: float = 0.0
+
+
+class Planned(Struct, frozen=True, kw_only=True):
+    """One call in a preview."""
+
+    kind: str
+    name: str
+    label: str = ""
+    why: str = ""
+    gate: GateKind | None = None
+    usage: Usage | None = None
+    """What it, or the call that it replaces, cost before."""
+
+
+class Preview(Struct, frozen=True, kw_only=True):
+    """What a resume would do, found without running or writing anything."""
+
+    run_id: str
+    reused: list[Planned]
+    live: list[Planned]
+    """Calls that will run or wait at a gate. Nothing that depends on them can be seen."""
+    unseen: list[Planned]
+    """Recorded calls that were not reached: behind a live call, or no longer made."""
+    saved: Usage
+    likely: Usage
+    """What the live and unseen model calls cost before."""
+    error: Failure | None = None
+    """Set when the workflow fails on recorded results alone."""
