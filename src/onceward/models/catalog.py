@@ -1,0 +1,163 @@
+"""Binds a word (`provider:name`, an alias or a tier) or a model object to a usable model."""
+
+from __future__ import annotations
+
+import importlib
+from contextlib import AsyncExitStack
+
+from onceward.clock import Clock
+from onceward.errors import OncewardError, suggest
+from onceward.models.bound import BoundModel, Route
+from onceward.models.config import Config, Endpoint, Price
+from onceward.models.limiter import limiter_for
+from onceward.models.prices import Stated, Tariff, published
+from onceward.models.protocol import Model
+
+__all__ = ["BoundModel", "Catalog"]
+
+TIERS = ("fast", "smart")
+
+_PROTOCOLS = {
+    "anthropic": ("onceward.models.anthropic_messages", "AnthropicModel"),
+    "openai": ("onceward.models.openai_responses", "OpenAIModel"),
+    "openai-chat": ("onceward.models.openai_chat", "OpenAIChatModel"),
+}
+# Providers reached through pydantic-ai, each with its name in the price tables.
+_OTHERS = {
+    "azure": "azure",
+    "bedrock": "aws",
+    "cerebras": "cerebras",
+    "cohere": "cohere",
+    "deepseek": "deepseek",
+    "fireworks": "fireworks",
+    "google": "google",
+    "google-cloud": "google",
+    "groq": "groq",
+    "mistral": "mistral",
+    "moonshotai": "moonshotai",
+    "ollama": None,
+    "openrouter": "openrouter",
+    "together": "together",
+    "xai": "x-ai",
+}
+_SELLERS = {"anthropic": "anthropic", "openai": "openai", "openai-chat": "openai", **_OTHERS}
+
+
+class Catalog:
+    def __init__(self, config: Config, clock: Clock) -> None:
+        self._config = config
+        self._clock = clock
+        self._words = {**config.tiers, **config.aliases}
+        # An object is keyed by identity, which holds because its entry keeps it alive.
+        self._bound: dict[str | int, BoundModel] = {}
+        self._routes: dict[str, Route] = {}
+
+    def resolve(self, model: str | Model) -> BoundModel:
+        """Bind a model. Nothing is sent, and no SDK is imported."""
+        key = model if isinstance(model, str) else id(model)
+        bound = self._bound.get(key)
+        if bound is None:
+            bound = self._bound[key] = self._bind(model)
+        return bound
+
+    async def aclose(self) -> None:
+        """Close the models made from words. A model object is its maker's to close."""
+        routes, self._routes, self._bound = self._routes, {}, {}
+        async with AsyncExitStack() as stack:
+            for route in routes.values():
+                if close := getattr(route.model, "aclose", None):
+                    stack.push_async_callback(close)
+
+    def _bind(self, model: str | Model) -> BoundModel:
+        if isinstance(model, str):
+            words = self._follow(model)
+            first = self._named(words[-1])
+        elif isinstance(model, Model) and not isinstance(model, type):
+            words, first = [model.id], self._route(model)
+        else:
+            raise OncewardError(
+                "model.unknown",
+                f"A model is 'provider:name', an alias, or an object with `id` and `complete`; "
+                f"found {type(model).__name__}.",
+            )
+        fallbacks = self._config.fallbacks
+        others = next((fallbacks[word] for word in words if word in fallbacks), [])
+        routes = [first, *(self._named(self._follow(word)[-1]) for word in others)]
+        return BoundModel(list(dict.fromkeys(routes)), self._clock)
+
+    def _follow(self, word: str) -> list[str]:
+        """The word, each alias that it leads through, and last the `provider:name`."""
+        path = [word.strip()]
+        while (target := self._words.get(path[-1])) is not None:
+            if target in path:
+                circle = " -> ".join([*path, target])
+                raise OncewardError("config.invalid", f"Model aliases form a circle: {circle}.")
+            path.append(target)
+        provider, _, name = path[-1].partition(":")
+        if provider and name.strip():
+            return path
+        if path[-1] in TIERS:
+            hint = f' Under [tiers] in onceward.toml, set {path[-1]} = "provider:name".'
+        else:
+            hint = suggest(path[-1].lower(), self._words) or (
+                " Write provider:name, such as openai:gpt-5 or anthropic:claude-sonnet-4-5, "
+                "or an alias from onceward.toml."
+            )
+        raise OncewardError("model.unknown", f"No model is called {path[-1]!r}.{hint}")
+
+    def _named(self, word: str) -> Route:
+        if word not in self._routes:
+            self._routes[word] = self._route(self._make(word))
+        return self._routes[word]
+
+    def _make(self, word: str) -> Model:
+        provider, _, name = word.partition(":")
+        endpoint = self._config.endpoints.get(provider)
+        if provider in _PROTOCOLS or (endpoint and endpoint.base_url):
+            return _connect(provider, name, endpoint or Endpoint())
+        if provider == "local":
+            from onceward.models.local import LocalModel
+
+            return LocalModel(name)
+        if provider in _OTHERS:
+            from onceward.models.pydantic_ai import PydanticAIModel
+
+            return PydanticAIModel(word)
+        if endpoint:
+            raise OncewardError("config.invalid", f"[endpoints.{provider}] needs a base_url.")
+        known = sorted({*_SELLERS, "local", *self._config.endpoints})
+        hint = suggest(provider.lower(), known) or (
+            f" Use one of {', '.join(known)}, or add it under [endpoints] in onceward.toml."
+        )
+        raise OncewardError("model.unknown", f"No model provider is called {provider!r}.{hint}")
+
+    def _route(self, model: Model) -> Route:
+        limiter = limiter_for(getattr(model, "provider", None))
+        endpoint = self._config.endpoints.get(model.id.partition(":")[0])
+        if endpoint and endpoint.concurrency:
+            limiter.cap(endpoint.concurrency)
+        attempts = self._config.attempts
+        return Route(model, lambda: self._tariff(model), limiter, attempts, self._clock)
+
+    def _tariff(self, model: Model) -> Tariff | None:
+        provider, _, name = model.id.partition(":")
+        if price := self._config.prices.get(model.id) or getattr(model, "price", None):
+            return Stated(price)
+        if provider == "local":
+            return Stated(Price(0, 0))
+        seller = _SELLERS.get(provider)
+        url = self._config.endpoints.get(provider, Endpoint()).base_url
+        return published(seller, url, name, self._clock) if seller or url else None
+
+
+def _connect(provider: str, name: str, endpoint: Endpoint) -> Model:
+    protocol = endpoint.protocol or (provider if provider in _PROTOCOLS else "openai-chat")
+    module, adapter = _PROTOCOLS[protocol]
+    model: Model = getattr(importlib.import_module(module), adapter)(
+        name,
+        id=f"{provider}:{name}",
+        base_url=endpoint.base_url,
+        api_key_env=endpoint.api_key_env,
+        timeout=endpoint.timeout,
+    )
+    return model

@@ -1,0 +1,85 @@
+"""One adaptive concurrency limit per provider, shared by every engine and loop in the process."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections import OrderedDict
+from contextlib import suppress
+from typing import Literal
+
+Outcome = Literal["served", "throttled", "failed"]
+
+FIRST_LIMIT = 256
+MOST = 1000
+
+
+class Limiter:
+    """The limit halves when the provider pushes back, and grows while it keeps up."""
+
+    def __init__(self, limit: float, most: float) -> None:
+        self.limit = limit
+        self.most = most
+        self.paused_until = 0.0
+        """The time before which the provider has asked for no requests."""
+        self._active = 0
+        self._cuts = 0
+        self._waiting: OrderedDict[asyncio.Future[None], None] = OrderedDict()
+        self._lock = threading.Lock()
+
+    async def acquire(self) -> int:
+        """Take a slot, first come first served. Pass the ticket to `release`."""
+        with self._lock:
+            if not self._waiting and self._active + 1 <= self.limit:
+                self._active += 1
+                return self._cuts
+            turn = asyncio.get_running_loop().create_future()
+            self._waiting[turn] = None
+        try:
+            await turn
+        except BaseException:
+            with self._lock:
+                if turn in self._waiting:
+                    del self._waiting[turn]
+                else:
+                    self._free()
+            raise
+        return self._cuts
+
+    def release(self, ticket: int, outcome: Outcome) -> None:
+        with self._lock:
+            # Requests sent before the last cut say nothing about the limit since.
+            if outcome == "throttled" and ticket == self._cuts:
+                self._cuts += 1
+                self.limit = max(1.0, min(self.limit, self._active) / 2)
+            elif outcome == "served" and self._waiting:
+                self.limit = min(self.most, self.limit + (1 / self.limit if self._cuts else 1))
+            self._free()
+
+    def cap(self, most: int) -> None:
+        with self._lock:
+            self.most = most
+            self.limit = min(self.limit, most) if self._cuts else most
+
+    def _free(self) -> None:
+        self._active -= 1
+        while self._waiting and self._active + 1 <= self.limit:
+            turn, _ = self._waiting.popitem(last=False)
+            with suppress(RuntimeError):  # A waiter whose loop has closed takes no slot.
+                turn.get_loop().call_soon_threadsafe(_wake, turn)
+                self._active += 1
+
+
+def _wake(turn: asyncio.Future[None]) -> None:
+    if not turn.done():
+        turn.set_result(None)
+
+
+_shared: dict[str, Limiter] = {}
+
+
+def limiter_for(provider: str | None) -> Limiter:
+    """The provider's limiter. A model that names none has no limit until it pushes back."""
+    if provider is None:
+        return Limiter(float("inf"), float("inf"))
+    return _shared.setdefault(provider, Limiter(FIRST_LIMIT, MOST))
