@@ -152,12 +152,14 @@ class Catalog:
 
 def _connect(provider: str, name: str, endpoint: Endpoint) -> Model:
     protocol = endpoint.protocol or (provider if provider in _PROTOCOLS else "openai-chat")
-    module, adapter = _PROTOCOLS[protocol]
-    model: Model = getattr(importlib.import_module(module), adapter)(
+    module, attribute = _PROTOCOLS[protocol]
+    adapter = getattr(importlib.import_module(module), attribute)
+    own_key = adapter.key_env if provider == protocol and endpoint.base_url else None
+    model: Model = adapter(
         name,
         id=f"{provider}:{name}",
         base_url=endpoint.base_url,
-        api_key_env=endpoint.api_key_env,
+        api_key_env=endpoint.api_key_env or own_key,
         timeout=endpoint.timeout,
     )
     return model

@@ -1,0 +1,117 @@
+"""Turns what a provider said into a coded error that holds no secret."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from onceward.models.protocol import ModelError
+
+_OVERFLOW = re.compile(
+    r"context[ _](length|window|size|limit)|(prompt|input) is too long|request_too_large"
+    r"|exceeds the maximum number of tokens|maximum prompt length",
+    re.IGNORECASE,
+)
+_QUOTA = re.compile(r"insufficient_quota|billing_error|credit balance is too low")
+_KEY_LIKE = re.compile(r"\bsk-[\w*-]{6,}|(?<=://)[^/\s@]+(?=@)")
+_SECRET_NAME = re.compile(r"(_KEY|_TOKEN|_SECRET)$")
+_SHORTEST_SECRET = 6
+_LONGEST_DETAIL = 600
+_LONGEST_WAIT = 86_400.0
+
+# An error inside a stream has a name but no status.
+_STATUS_BY_NAME = {
+    "authentication_error": 401,
+    "bio_policy": 400,
+    "context_length_exceeded": 400,
+    "insufficient_quota": 429,
+    "invalid_prompt": 400,
+    "invalid_request_error": 400,
+    "misalignment_policy_violation": 400,
+    "not_found_error": 404,
+    "overloaded_error": 529,
+    "permission_error": 403,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+}
+
+
+class Refused(Exception):
+    """A provider's error as it came. It never leaves an adapter, since it may quote the key."""
+
+    def __init__(self, status: int | None, body: Any, headers: Mapping[str, str] | None = None):
+        error = body.get("error", body) if isinstance(body, dict) else body
+        fields = error if isinstance(error, dict) else {"message": error}
+        self.names = [str(fields[key]) for key in ("code", "type") if fields.get(key)]
+        self.detail = str(fields.get("message") or fields.get("detail") or error or "no details")
+        self.status = status or next(filter(None, map(_status_of, self.names)), 500)
+        self.retry_after = _retry_after(headers or {})
+
+    def coded(self, model: str, key: str = "", key_env: str = "the API key") -> ModelError:
+        status, said = self.status, " ".join([*self.names, self.detail])
+        retryable = False
+        if status == 402 or _QUOTA.search(said):
+            code, remedy = "quota", "Add credit or raise the account's limit, then resume."
+        elif status == 413 or (status in (400, 422) and _OVERFLOW.search(said)):
+            code, remedy = "context_overflow", "Send less, or use a model with a larger window."
+        elif status in (401, 403):
+            code, remedy = "auth", f"Check {key_env}."
+        elif status == 404 or status < 400:
+            code, remedy = "not_found", "Check the model's name, the base URL and the protocol."
+        elif status in (408, 409, 429) or status >= 500:
+            code = {429: "rate_limited", 503: "overloaded", 529: "overloaded"}.get(status, "server")
+            remedy, retryable = "", True
+        else:
+            code, remedy = "bad_request", "Change the request or its settings."
+        message = f"{model} answered {status}: {scrub(self.detail, key).rstrip('.')}. {remedy}"
+        return ModelError(
+            f"model.{code}", message.rstrip(), retryable=retryable, retry_after=self.retry_after
+        )
+
+
+def cut(model: str) -> ModelError:
+    return ModelError("model.cut", f"The reply from {model} broke off.", retryable=True)
+
+
+def stalled(model: str, seconds: float) -> ModelError:
+    return ModelError(
+        "model.stalled",
+        f"{model} sent nothing for {seconds:g} s. If it needs longer, raise `timeout` under "
+        f"[endpoints.{model.partition(':')[0]}] in onceward.toml.",
+        retryable=True,
+    )
+
+
+def scrub(text: str, key: str = "") -> str:
+    """One short, printable line, without this key or any other from the environment."""
+    secrets = [value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name)]
+    for secret in sorted((key, *secrets), key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "[secret]")
+    line = " ".join(_KEY_LIKE.sub("[secret]", text).split())[:_LONGEST_DETAIL]
+    return "".join(c if c.isprintable() else "?" for c in line)
+
+
+def _status_of(name: str) -> int | None:
+    if name.isdecimal():
+        return int(name) if 400 <= int(name) < 600 else None
+    return 400 if "image" in name else _STATUS_BY_NAME.get(name)
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    from email.utils import mktime_tz, parsedate_tz
+
+    try:
+        if "retry-after-ms" in headers:
+            seconds = float(headers["retry-after-ms"]) / 1000
+        elif date := parsedate_tz(headers.get("retry-after", "")):
+            seconds = mktime_tz(date) - time.time()
+        else:
+            seconds = float(headers.get("retry-after", ""))
+    except (ValueError, OverflowError):
+        return None
+    return min(seconds, _LONGEST_WAIT) if math.isfinite(seconds) and seconds > 0 else None

@@ -1,0 +1,304 @@
+"""One attempt over HTTP: the part that the three wire protocols share.
+
+The official SDKs supply the connection, headers and authentication. The body is encoded here,
+each message once, because their typed `create` calls walk the whole history on every turn.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import os
+import re
+from abc import ABC, abstractmethod
+from contextlib import aclosing
+from typing import Any, ClassVar
+from urllib.parse import urlsplit
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from onceward import jsontext
+from onceward.models import failures
+from onceward.models.failures import Refused
+from onceward.models.protocol import (
+    DEFAULT_MAX_TOKENS,
+    Message,
+    ModelError,
+    OnText,
+    Part,
+    Reply,
+    Request,
+)
+from onceward.models.schemas import with_schema
+from onceward.models.wire import Json, encode, sendable
+from onceward.records import Usage
+
+# A reasoning model can think in silence for minutes, and a retry pays for that again.
+STALL_SECONDS = 600.0
+_CONNECT_SECONDS = 15.0
+_DRAIN_SECONDS = 1.0
+_LARGEST_EVENT = 64 << 20
+_SMALLEST_CAP = 256
+_BYTES_PER_TOKEN = 4
+
+_ABOUT_CAP = re.compile(r"max_(completion_|output_|new_)?tokens|in the completion")
+_ABOUT_SCHEMA = re.compile(r"schema|response_format|output.format|output_config\.format", re.I)
+_NUMBER = re.compile(r"(?<![\w.-])\d{3,7}(?![\w-])")
+
+
+class Reader(ABC):
+    """Builds a reply from a stream's events, or from a whole response."""
+
+    def __init__(self, model: str, on_text: OnText | None) -> None:
+        self.model = model
+        self.ended = False
+        """Whether the stream's last event has come."""
+        self._on_text = on_text
+
+    def show(self, text: str | None) -> None:
+        if text and self._on_text:
+            try:
+                self._on_text(text)
+            except Exception:
+                # Progress is best-effort: a broken display must not cost a paid reply.
+                import logging
+
+                self._on_text = None
+                logging.getLogger("onceward").exception("A text callback failed")
+
+    @abstractmethod
+    def event(self, event: Json) -> None: ...
+
+    @abstractmethod
+    def whole(self, response: Json) -> None: ...
+
+    @abstractmethod
+    def reply(self) -> Reply | None:
+        """The reply, or `None` if the provider has not finished it."""
+
+
+class HostedModel(ABC):
+    """A model behind a server.
+
+    With no `base_url`, the SDK's usual variables give the address and the key. With one, only
+    `api_key` or `api_key_env` does, so that one provider's key never goes to another.
+    """
+
+    protocol: ClassVar[str]
+    sdk: ClassVar[str] = "openai"
+    key_env: ClassVar[str] = "OPENAI_API_KEY"
+    url_env: ClassVar[str] = "OPENAI_BASE_URL"
+    default_url: ClassVar[str] = "https://api.openai.com/v1"
+    path: ClassVar[str]
+    reader: ClassVar[type[Reader]]
+    optional: ClassVar[dict[str, str]]
+    """Fields that some servers refuse, each with a pattern that matches the complaint."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        id: str | None = None,
+        api_key_env: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self.name = name
+        self.id = id or f"{self.protocol}:{name}"
+        url = base_url or os.environ.get(self.url_env, "").strip() or self.default_url
+        self.provider = url.rstrip("/")
+        """The server's address, by which models share a rate limit."""
+        self._api_key = api_key
+        self._key_env = api_key_env or (None if base_url else self.key_env)
+        self._needs_key = bool(api_key_env) or self.provider == self.default_url
+        self._timeout = timeout or STALL_SECONDS
+        self._cache_key = f"{self.protocol} {self.id}"
+        self._connection: tuple[asyncio.AbstractEventLoop, asyncio.Future[Any]] | None = None
+        self._cap = DEFAULT_MAX_TOKENS
+        self._refused: set[str | bytes] = set()
+        """Optional fields and output schemas that this server has turned down."""
+
+    @abstractmethod
+    def items(self, role: str, parts: list[Part]) -> list[Json]:
+        """One message in the protocol's form."""
+
+    @abstractmethod
+    def body(self, request: Request, history: list[Raw], cap: int) -> Json: ...
+
+    def check(self) -> None:
+        """Raise if the key or the address is unusable."""
+        key, where = self._key(), self._key_env or "api_key"
+        if self._needs_key and not key:
+            raise ModelError("model.missing_key", f"{self.id} needs a key. Set {where}.")
+        if not (key.isascii() and key.isprintable()):
+            raise ModelError(
+                "model.missing_key", f"{where} holds characters that no key has. Copy it again."
+            )
+        try:
+            url = urlsplit(self.provider)
+            usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        except ValueError:
+            usable = False
+        if not usable:
+            raise ModelError(
+                "model.bad_url",
+                f"The address of {self.id} is not a URL such as https://host/v1. "
+                f"Correct {self.url_env} or its base_url.",
+            )
+
+    async def complete(self, request: Request, on_text: OnText | None = None) -> Reply:
+        client = await self._client()
+        cap = request.settings.max_tokens or self._cap
+        content = self.encode(request, cap)
+        while True:
+            try:
+                reply = await self._exchange(client, content, self.reader(self.id, on_text))
+                return reply if reply.usage.tokens else _estimated(reply, content)
+            except Refused as refused:
+                error = refused.coded(self.id, self._key(), self._key_env or "the API key")
+                if refused.status not in (400, 422):
+                    break
+                cap = self._learn(refused.detail, request, cap)
+            # A refused request is sent again only without what the server objected to.
+            sent, content = content, self.encode(request, cap)
+            if content == sent:
+                break
+        raise error
+
+    async def aclose(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection and connection[0] is asyncio.get_running_loop():
+            await (await connection[1]).close()
+
+    def encode(self, request: Request, cap: int) -> bytes:
+        """The request's body, with `cap` as its limit on output tokens."""
+        if request.output_schema and (schema := encode(request.output_schema)) in self._refused:
+            instructions = with_schema(request.instructions, schema)
+            request = replace(request, instructions=instructions, output_schema=None)
+        key = self._cache_key
+        history: list[Raw] = []
+        for message in request.messages:
+            history += message.__dict__.get(key) or self._encode_message(message)
+        body = self.body(request, history, cap)
+        for field in self.optional.keys() & self._refused:
+            body.pop(field, None)
+        return encode(body | (request.settings.extra or {}))
+
+    def _encode_message(self, message: Message) -> list[Raw]:
+        parts = sendable(message, self.id)
+        items = [Raw(encode(item)) for item in self.items(message.role, parts)] if parts else []
+        message.__dict__[self._cache_key] = items
+        return items
+
+    def _learn(self, complaint: str, request: Request, cap: int) -> int:
+        """Note what a 400 says about our own defaults, and return the cap to use now."""
+        self._refused.update(f for f, about in self.optional.items() if re.search(about, complaint))
+        if request.output_schema and _ABOUT_SCHEMA.search(complaint):
+            self._refused.add(encode(request.output_schema))
+        if request.settings.max_tokens or not _ABOUT_CAP.search(complaint):
+            return cap
+        numbers = [int(number) for number in _NUMBER.findall(complaint)]
+        if "context" in complaint:
+            # The cap shares the window with this prompt, so the lesson is for this request only.
+            return cap // 2 if cap in numbers and cap // 2 >= 2 * _SMALLEST_CAP else cap
+        lower = max((n for n in numbers if _SMALLEST_CAP <= n < cap), default=cap)
+        self._cap = min(self._cap, lower)
+        return lower
+
+    def _key(self) -> str:
+        return (self._api_key or os.environ.get(self._key_env or "", "")).strip()
+
+    def _open(self, sdk: Any, **options: Any) -> Any:
+        return sdk.AsyncOpenAI(**options)
+
+    def _connect(self) -> Any:
+        import httpx2
+
+        return self._open(
+            importlib.import_module(self.sdk),
+            base_url=self.provider,
+            api_key=self._key() or "none",
+            max_retries=0,
+            timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
+        )
+
+    async def _client(self) -> Any:
+        loop = asyncio.get_running_loop()
+        if self._connection is None or self._connection[0] is not loop:
+            self.check()
+            # Importing an SDK takes most of a second, which heartbeats should not wait for.
+            self._connection = loop, loop.run_in_executor(None, self._connect)
+        opening = self._connection[1]
+        return opening.result() if opening.done() else await asyncio.shield(opening)
+
+    async def _exchange(self, client: Any, content: bytes, reader: Reader) -> Reply:
+        import httpx2
+
+        sdk = importlib.import_module(self.sdk)
+        failure = None
+        try:
+            async with asyncio.timeout(self._timeout) as silence:
+                response = await client.post(
+                    self.path,
+                    cast_to=httpx2.Response,
+                    content=content,
+                    stream=True,
+                    # A redirect would carry the key to another host.
+                    options={"follow_redirects": False},
+                )
+                async with aclosing(response):
+                    await self._read(response, reader, silence)
+            if reply := reader.reply():
+                return reply
+        except sdk.APIStatusError as error:
+            raise Refused(error.status_code, error.body, error.response.headers) from None
+        except sdk.APIConnectionError as error:
+            why = failures.scrub(f"{self.provider} ({error.__cause__!r})", self._key())
+            message = f"Cannot reach {self.id} at {why}. Check the address and the network."
+            failure = ModelError("model.connection", message, retryable=True)
+        except (TimeoutError, httpx2.HTTPError, OSError) as error:
+            if reader.ended and (reply := reader.reply()):
+                return reply
+            if isinstance(error, TimeoutError):
+                failure = failures.stalled(self.id, self._timeout)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            failure = ModelError(
+                "model.bad_reply",
+                f"The reply from {self.id} does not follow the {self.protocol} protocol "
+                f"({type(error).__name__}). Check the base URL and the protocol.",
+                retryable=True,
+            )
+        raise failure or failures.cut(self.id)
+
+    async def _read(self, response: Any, reader: Reader, silence: asyncio.Timeout) -> None:
+        import httpx2
+
+        if "text/event-stream" not in response.headers.get("content-type", ""):
+            reader.whole(_decode(await response.aread()))
+            return
+        now = asyncio.get_running_loop().time
+        # Reading on past the last event lets the connection be used again.
+        async for event in httpx2.EventSource(response, _LARGEST_EVENT):
+            if reader.ended or event.event in ("ping", "keepalive") or not event.data:
+                continue
+            if event.data == "[DONE]":
+                reader.ended = True
+            else:
+                reader.event(_decode(event.data.encode()))
+            silence.reschedule(now() + (_DRAIN_SECONDS if reader.ended else self._timeout))
+
+
+def _decode(data: bytes) -> Json:
+    value: Json = jsontext.loads(data)
+    if value.get("error") or value.get("type") == "error":
+        raise Refused(None, value)
+    return value
+
+
+def _estimated(reply: Reply, sent: bytes) -> Reply:
+    """Some servers report no usage; counting nothing would let a budget leak."""
+    written = len(reply.text) + sum(len(call.arguments) for call in reply.calls)
+    usage = Usage(1, len(sent) // _BYTES_PER_TOKEN, written // _BYTES_PER_TOKEN + 1)
+    return replace(reply, usage=usage)

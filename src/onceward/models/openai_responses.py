@@ -1,0 +1,151 @@
+"""`openai:`: the Responses API, used without server-side state."""
+
+from __future__ import annotations
+
+from typing import ClassVar, Literal
+
+from msgspec import Raw
+
+from onceward.models import openai_common as common
+from onceward.models import wire
+from onceward.models.failures import Refused
+from onceward.models.hosted import HostedModel, Reader
+from onceward.models.protocol import (
+    Media,
+    OnText,
+    Part,
+    Reasoning,
+    Reply,
+    Request,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from onceward.models.wire import Json, present
+
+_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+
+
+class _ResponsesReader(Reader):
+    def __init__(self, model: str, on_text: OnText | None) -> None:
+        super().__init__(model, on_text)
+        self._items: list[Json] = []
+        self._response: Json = {}
+
+    def event(self, event: Json) -> None:
+        kind = event.get("type")
+        if kind == "response.output_text.delta":
+            self.show(event["delta"])
+        elif kind == "response.output_item.done":
+            self._items.append(event["item"])
+        elif kind in _ENDINGS:
+            self.ended = True
+            self._response = {"status": kind.removeprefix("response."), **event["response"]}
+            if self._response["status"] == "failed":
+                raise Refused(None, self._response.get("error"))
+
+    def whole(self, response: Json) -> None:
+        self._response = {"status": "completed", **response, "output": response["output"]}
+        if reply := self.reply():
+            self.show(reply.text)
+
+    def reply(self) -> Reply | None:
+        response = self._response
+        if response.get("status") not in ("completed", "incomplete"):
+            return None
+        stop: Literal["end", "length", "refusal"] = "end"
+        if response["status"] == "incomplete":
+            reason = (response.get("incomplete_details") or {}).get("reason")
+            stop = "refusal" if reason == "content_filter" else "length"
+        parts: list[Part] = []
+        for item in response.get("output") or self._items:
+            if item["type"] == "reasoning":
+                summary = "\n".join(piece["text"] for piece in item.get("summary") or ())
+                parts.append(Reasoning(self.model, item, summary))
+            elif item["type"] == "function_call":
+                arguments = item.get("arguments") or ("{}" if stop == "end" else "")
+                parts.append(ToolCall(item["call_id"], item["name"], arguments))
+            elif item["type"] == "message":
+                pieces = item["content"]
+                text = "".join(piece.get("text") or piece.get("refusal") or "" for piece in pieces)
+                if any(piece["type"] == "refusal" for piece in pieces):
+                    stop = "refusal"
+                if item.get("phase") == "commentary":
+                    # Narration is not part of the answer, but the model needs it back.
+                    parts.append(Reasoning(self.model, _said(text, "commentary"), text))
+                    continue
+                if phase := item.get("phase"):
+                    parts.append(Reasoning(self.model, {"phase": phase}))
+                parts.append(Text(text))
+        usage = common.usage_of(response.get("usage"), "input_tokens", "output_tokens")
+        return Reply(tuple(parts), stop, usage)
+
+
+class OpenAIModel(HostedModel):
+    protocol = "openai"
+    path = "/responses"
+    reader = _ResponsesReader
+    optional: ClassVar[dict[str, str]] = {"include": "[Ee]ncrypted.content.{0,8} not supported"}
+
+    def body(self, request: Request, history: list[Raw], cap: int) -> Json:
+        settings, schema = request.settings, request.output_schema
+        if settings.stop:
+            raise wire.unsupported(self.id, "stop sequences", "Drop them, or use openai-chat:.")
+        # Strict is this protocol's default, and would make optional arguments required.
+        tools = [{"type": "function", **common.function(t), "strict": False} for t in request.tools]
+        return present(
+            model=self.name,
+            instructions=request.instructions or None,
+            input=history,
+            tools=tools or None,
+            parallel_tool_calls=settings.parallel_tool_calls if tools else None,
+            text={"format": {"type": "json_schema", **common.output_format(schema)}}
+            if schema
+            else None,
+            max_output_tokens=cap,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            reasoning={"effort": settings.reasoning} if settings.reasoning else None,
+            store=False,
+            include=["reasoning.encrypted_content"],
+            stream=settings.stream,
+        )
+
+    def items(self, role: str, parts: list[Part]) -> list[Json]:
+        items: list[Json] = []
+        content: list[Json] = []
+        phase = None
+        for part in parts:
+            if isinstance(part, Reasoning):
+                if "type" in part.block:
+                    items.append(part.block)
+                else:
+                    phase = part.block.get("phase")
+            elif isinstance(part, ToolCall):
+                call = {"name": part.name, "arguments": wire.arguments_text(part.arguments)}
+                items.append({"type": "function_call", "call_id": common.call_id(part.id), **call})
+            elif isinstance(part, ToolResult):
+                id, text = common.call_id(part.call_id), common.result_text(part)
+                items.append({"type": "function_call_output", "call_id": id, "output": text})
+            elif role == "user":
+                content.append(_content(part))
+            elif isinstance(part, Text):
+                items.append(_said(part.text, phase))
+        if content:
+            items.append({"type": "message", "role": "user", "content": content})
+        return items
+
+
+def _said(text: str, phase: str | None) -> Json:
+    return present(type="message", role="assistant", content=text, phase=phase)
+
+
+def _content(part: Text | Media) -> Json:
+    if isinstance(part, Text):
+        return {"type": "input_text", "text": part.text}
+    if text := wire.text_of(part):
+        return {"type": "input_text", "text": text}
+    if part.media_type.startswith("image/"):
+        return {"type": "input_image", "image_url": wire.url_of(part), "detail": "auto"}
+    source = {"file_url": part.url} if part.url else common.inline_file(part)
+    return {"type": "input_file", **source}
