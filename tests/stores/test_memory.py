@@ -35,7 +35,7 @@ async def test_a_commit_lets_other_tasks_run():
 
 
 async def test_a_release_without_a_fence_is_refused():
-    with pytest.raises(OncewardError, match=r"store\.bad_batch"):
+    with pytest.raises(OncewardError, match=r"store\.batch_invalid"):
         await commit(MemoryStore(), Release())
 
 

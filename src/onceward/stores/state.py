@@ -126,15 +126,24 @@ class State:
 
     def edit(self, scope: str, write: Append | Drop) -> list[Entry]:
         name = (scope, write.stream)
-        entries = self.streams.setdefault(name, [])
         if isinstance(write, Append):
-            changed = [entry for entry in write.entries if _insert(entries, entry)]
-        else:
-            changed = [entry for entry in entries if drops(write, entry)]
-            entries[:] = [entry for entry in entries if not drops(write, entry)]
-        if not entries:
-            del self.streams[name]
-        return changed
+            return [entry for entry in write.entries if self.add(name, entry)]
+        entries = self.streams.pop(name, [])
+        if kept := [entry for entry in entries if not drops(write, entry)]:
+            self.streams[name] = kept
+        return [entry for entry in entries if drops(write, entry)]
+
+    def add(self, name: LineId, entry: Entry) -> bool:
+        """Put an entry in a stream, unless its position is taken."""
+        entries = self.streams.setdefault(name, [])
+        if not entries or entries[-1].seq < entry.seq:
+            entries.append(entry)
+            return True
+        place = bisect_left(entries, entry.seq, key=_seq)
+        if entries[place].seq == entry.seq:
+            return False
+        entries.insert(place, entry)
+        return True
 
     def set_row(self, name: RowId, row: Row | None) -> None:
         if old := self.rows.pop(name, None):
@@ -152,17 +161,6 @@ class State:
             self._queued.add(_queues(lease), (lease.due_in, name))
             if lease.holder:
                 self.held[name] = lease
-
-
-def _insert(entries: list[Entry], entry: Entry) -> bool:
-    if not entries or entries[-1].seq < entry.seq:
-        entries.append(entry)
-        return True
-    place = bisect_left(entries, entry.seq, key=_seq)
-    if entries[place].seq == entry.seq:
-        return False
-    entries.insert(place, entry)
-    return True
 
 
 class Draft:
@@ -276,7 +274,7 @@ class Draft:
     def _let_go(self, batch: Batch, write: Release | Forget) -> None:
         if batch.fence is None:
             raise OncewardError(
-                "store.bad_batch", f"{type(write).__name__} needs a fence. Give the batch one."
+                "store.batch_invalid", f"{type(write).__name__} needs a fence. Give the batch one."
             )
         name = (batch.scope, batch.fence[0])
         old = self.lease(name)
