@@ -81,8 +81,8 @@ class Connection(ABC):
         changes = ", ".join(f"{column} = excluded.{column}" for column in table.rest)
         return f" ON CONFLICT ({', '.join(table.key)}) DO UPDATE SET {changes}"
 
-    async def rollback(self) -> None:
-        await self.execute("ROLLBACK")
+    async def end(self, how: str) -> None:
+        await self.execute(how)
 
     async def atomically(self, work: Callable[[], Awaitable[T]]) -> T:
         """Run `work` in a transaction, again from the start if it loses a race."""
@@ -90,11 +90,11 @@ class Connection(ABC):
             await self.begin()
             try:
                 result = await work()
-                await self.execute("COMMIT")
+                await self.end("COMMIT")
             except Exception as error:
                 if not self.lost_race(error):
                     raise  # The caller abandons the transaction, whose connection may be gone.
-                await self.rollback()
+                await self.end("ROLLBACK")
             else:
                 return result
 

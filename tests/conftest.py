@@ -1,0 +1,65 @@
+"""Database servers, started once and only if a test needs them, and fresh stores on them."""
+
+import os
+
+import pytest
+
+from tests.support.databases import MariaDB, MissingServer, PgBouncer, Postgres
+
+
+def _serve(server):
+    try:
+        with server:
+            yield server
+    except MissingServer as missing:
+        if os.environ.get("CI", "").lower() == "true":
+            pytest.fail(str(missing), pytrace=False)
+        pytest.skip(str(missing))
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    yield from _serve(Postgres())
+
+
+@pytest.fixture(scope="session")
+def mysql_server():
+    yield from _serve(MariaDB())
+
+
+@pytest.fixture(scope="session")
+def pgbouncer_server(postgres_server):
+    yield from _serve(PgBouncer(postgres_server))
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    with postgres_server.database() as url:
+        yield url
+
+
+@pytest.fixture
+def mysql_url(mysql_server):
+    with mysql_server.database() as url:
+        yield url
+
+
+@pytest.fixture
+def pgbouncer_url(pgbouncer_server):
+    with pgbouncer_server.database() as url:
+        yield url
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path / 'store.db'}"
+
+
+@pytest.fixture(params=["memory", "file", "sqlite", "postgres", "mysql"])
+def store_url(request, tmp_path):
+    """The URL of an empty store, of each kind in turn."""
+    if request.param == "memory":
+        return "memory:"
+    if request.param == "file":
+        return (tmp_path / "store").as_uri()
+    return request.getfixturevalue(f"{request.param}_url")
