@@ -47,8 +47,7 @@ class _Config(msgspec.Struct):
     num_attention_heads: _Size
     num_key_value_heads: _Size | None = None
     head_dim: _Size | None = None
-    max_position_embeddings: _FLOATS = {"F32": _Type.F32, "F16": _Type.F16, "BF16": _Type.BF16}
-_Size = 2048
+    max_position_embeddings: _Size = 2048
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10_000.0
     rope_scaling: _Rope | None = None
