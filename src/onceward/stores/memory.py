@@ -22,6 +22,7 @@ def settle(future: asyncio.Future[Any], result: object, error: Exception | None)
         future.set_result(result)
     else:
         future.set_exception(error)
+        future.exception()  # Marks it as seen: a commit need not be awaited.
 
 
 class Hints:

@@ -24,8 +24,8 @@ def explain(error: OSError, root: Path) -> OncewardError:
             "store.read_only", f"{found} Check its owner and permissions, or use another directory."
         )
     if error.errno in (errno.EEXIST, errno.ENOTDIR):
-        return OncewardError("store.io", f"{found} A file store is a directory; give it one.")
-    return OncewardError("store.io", f"{found} Check the path and the disk, then try again.")
+        return OncewardError("store.failed", f"{found} A file store is a directory; give it one.")
+    return OncewardError("store.failed", f"{found} Check the path and the disk, then try again.")
 
 
 class Disk:

@@ -129,7 +129,7 @@ class Log:
             try:
                 self._cut()
             except OSError:
-                if refusal.code == "store.io":
+                if refusal.code == "store.failed":
                     refusal = Unavailable(refusal.message)
             raise refusal from error
         self._n += 1

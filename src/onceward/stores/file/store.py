@@ -17,7 +17,7 @@ from onceward.stores.file.format import journal_path
 from onceward.stores.file.image import Damage, Image
 from onceward.stores.file.log import logger
 from onceward.stores.file.writer import Writer, closed, join
-from onceward.stores.memory import StateStore
+from onceward.stores.memory import StateStore, settle
 from onceward.stores.state import Draft, State
 
 T = TypeVar("T")
@@ -81,7 +81,7 @@ class FileStore(StateStore):
             return self._writer().submit(plan, self._clock)
         except OncewardError as error:
             refused: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-            refused.set_exception(error)
+            settle(refused, None, error)
             return refused
 
     def _open(self) -> list[Damage]:

@@ -73,7 +73,7 @@ class BatchContract:
         while not writer.done():
             revisions = [row.rev for row in await store.find(SCOPE, Query("k"))]
             assert revisions == revisions[:1] * 3
-            await asyncio.sleep(0)
+            await asyncio.sleep(0.001)
         await writer
 
     async def test_a_refused_batch_does_not_harm_those_committed_with_it(

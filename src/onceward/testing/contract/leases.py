@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from onceward.stores.protocol import (
     Acquire,
     Append,
+    Batch,
     Conflict,
     Forget,
     Lease,
@@ -211,8 +212,8 @@ class WorkContract:
         for n in range(10):
             line = f"line{n}"
             await commit(store, take(line))
-            order = [(Release(signals=0), (line, 1)), (Wake(line), None)][:: 1 if n % 2 else -1]
-            results = await outcomes([commit(store, w, fence=fence) for w, fence in order])
+            race = [Batch(SCOPE, [Release(signals=0)], (line, 1)), Batch(SCOPE, [Wake(line)])]
+            results = await outcomes(map(store.commit, race[:: 1 if n % 2 else -1]))
             assert await _claim(store) == ([] if Conflict in results else [line])
 
     async def test_a_timer_falls_due(self, store: Store) -> None:
