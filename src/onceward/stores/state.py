@@ -85,6 +85,7 @@ class State:
         self.leases: dict[LineId, Lease] = {}
         self.held: dict[LineId, Lease] = {}
         self._listed = _Index()
+        self._keys = _Index()
         self._queued = _Index()
 
     def row(self, name: RowId) -> Row | None:
@@ -99,7 +100,14 @@ class State:
         return entries[start : None if limit is None else start + limit]
 
     def find(self, scope: str, query: Query) -> list[Row]:
-        listed = self._listed.get((scope, query.kind, query.parent, query.state), [])
+        if query.prefix is None:
+            listed = self._listed.get((scope, query.kind, query.parent, query.state), [])
+        else:
+            listed = sorted(
+                (row.at, row.key)
+                for row in self._starting(scope, query.kind, query.prefix)
+                if query.parent in (None, row.parent) and query.state in (None, row.state)
+            )
         past = query.past and tuple(query.past)
         if query.newest_first:
             places = range((bisect_left(listed, past) if past else len(listed)) - 1, -1, -1)
@@ -107,6 +115,13 @@ class State:
             places = range(bisect_right(listed, past) if past else 0, len(listed))
         rows = (self.rows[scope, query.kind, listed[place][1]] for place in places)
         return list(islice((row for row in rows if query.topic in (None, row.topic)), query.limit))
+
+    def _starting(self, scope: str, kind: str, prefix: str) -> Iterator[Row]:
+        keys = self._keys.get((scope, kind), [])
+        for place in range(bisect_left(keys, prefix), len(keys)):
+            if not keys[place].startswith(prefix):
+                return
+            yield self.rows[scope, kind, keys[place]]
 
     def due(self, now: float, topics: Iterable[str], scope: str | None) -> Iterator[LineId]:
         """The lines that are due or expired, longest overdue first."""
@@ -151,6 +166,10 @@ class State:
         if row:
             self.rows[name] = row
             self._listed.add(_listings(name[0], row), (row.at, row.key))
+        if old and not row:
+            self._keys.discard([name[:2]], old.key)
+        elif row and not old:
+            self._keys.add([name[:2]], row.key)
 
     def set_lease(self, name: LineId, lease: Lease | None) -> None:
         if old := self.leases.pop(name, None):

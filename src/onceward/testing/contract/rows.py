@@ -112,6 +112,16 @@ class RowContract:
         assert await keys(store, Query("k", state="d", topic="f", limit=1)) == ["adf"]
         assert await keys(store, Query("k", limit=0)) == []
 
+    async def test_a_prefix_is_literal_and_combines_with_filters(self, store: Store) -> None:
+        await commit(store, *(Put(Row("k", key, b"0")) for key in (*NAMES, "acme3")))
+        await commit(store, Put(Row("k", "acme4", b"0")), scope="acme2")
+        await commit(store, Remove("k", "acme3"), Put(Row("k", "acme2", b"0", 1, state="open")))
+        for prefix in ("", "acme", "acme ", "A", "acm_", "acm%", "a\\", "\U0001f600", "none"):
+            found = await keys(store, Query("k", prefix=prefix))
+            assert sorted(found) == sorted(x for x in NAMES if x.startswith(prefix)), prefix
+        assert await keys(store, Query("k", state="open", prefix="acme", limit=1)) == ["acme2"]
+        assert len(await keys(store, Query("k", prefix="acme", limit=2))) == 2
+
     async def test_a_rewritten_row_moves_between_listings(self, store: Store) -> None:
         await commit(store, Put(GATE), Put(replace(GATE, key="h")))
         await commit(store, Put(replace(GATE, rev=1, parent="next", state="done", at=GATE.at + 1)))
