@@ -89,7 +89,10 @@ def conversation(turns, body, signed):
 def check_strict(node, *, all_required, banned):
     demand(not node.keys() & banned, f"Invalid schema: {sorted(node.keys() & banned)}")
     demand(node.keys() & {"type", "anyOf", "$ref", "enum", "const"}, "Invalid schema: no type")
-    demand("$ref" not in node or len(node) == 1, "Invalid schema: $ref has siblings")
+    demand(
+        "$ref" not in node or len(node) == 1 or not all_required,
+        "Invalid schema: $ref has siblings",
+    )
     fields = node.get("properties", {})
     if node.get("type") == "object":
         demand(node.get("additionalProperties") is False, "Invalid schema: an open object")
@@ -340,7 +343,9 @@ class Messages:
             demand(isinstance(block["input"], dict), "input is not an object")
             return ToolCall(block["id"], block["name"], json.dumps(block["input"]))
         if kind == "tool_result":
-            return ToolResult(block["tool_use_id"], block["content"], block.get("is_error", False))
+            said = block["content"]
+            text = said if isinstance(said, str) else "".join(piece["text"] for piece in said)
+            return ToolResult(block["tool_use_id"], text, block.get("is_error", False))
         demand(kind in ("image", "document") and block["source"], f"unknown block {kind}")
         return Media(kind)
 

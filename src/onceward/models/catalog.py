@@ -119,13 +119,14 @@ class Catalog:
             from onceward.models.local import LocalModel
 
             return LocalModel(name)
-        if provider in _OTHERS:
+        if provider in _OTHERS or provider == "pydantic-ai":
             from onceward.models.pydantic_ai import PydanticAIModel
 
-            return PydanticAIModel(word)
+            timeout = endpoint.timeout if endpoint else None
+            return PydanticAIModel(word.removeprefix("pydantic-ai:"), id=word, timeout=timeout)
         if endpoint:
             raise OncewardError("config.invalid", f"[endpoints.{provider}] needs a base_url.")
-        known = sorted({*_SELLERS, "local", *self._config.endpoints})
+        known = sorted({*_SELLERS, "local", "pydantic-ai", *self._config.endpoints})
         hint = suggest(provider.lower(), known) or (
             f" Use one of {', '.join(known)}, or add it under [endpoints] in onceward.toml."
         )
@@ -140,7 +141,7 @@ class Catalog:
         return Route(model, lambda: self._tariff(model), limiter, attempts, self._clock)
 
     def _tariff(self, model: Model) -> Tariff | None:
-        provider, _, name = model.id.partition(":")
+        provider, _, name = model.id.removeprefix("pydantic-ai:").partition(":")
         if price := self._config.prices.get(model.id) or getattr(model, "price", None):
             return Stated(price)
         if provider == "local":

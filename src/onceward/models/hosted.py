@@ -20,9 +20,9 @@ from msgspec.structs import replace
 
 from onceward import jsontext
 from onceward.models import failures
+from onceward.models.attempt import STALL_SECONDS, OutputCap, Progress, estimated
 from onceward.models.failures import Refused
 from onceward.models.protocol import (
-    DEFAULT_MAX_TOKENS,
     Message,
     ModelError,
     OnText,
@@ -32,40 +32,22 @@ from onceward.models.protocol import (
 )
 from onceward.models.schemas import with_schema
 from onceward.models.wire import Json, encode, sendable
-from onceward.records import Usage
 
-# A reasoning model can think in silence for minutes, and a retry pays for that again.
-STALL_SECONDS = 600.0
 _CONNECT_SECONDS = 15.0
 _DRAIN_SECONDS = 1.0
 _LARGEST_EVENT = 64 << 20
-_SMALLEST_CAP = 256
-_BYTES_PER_TOKEN = 4
-
-_ABOUT_CAP = re.compile(r"max_(completion_|output_|new_)?tokens|in the completion")
+_ABOUT_TOOL = re.compile(r"for function|tools[.\[]\d")
 _ABOUT_SCHEMA = re.compile(r"schema|response_format|output.format|output_config\.format", re.I)
-_NUMBER = re.compile(r"(?<![\w.-])\d{3,7}(?![\w-])")
 
 
-class Reader(ABC):
+class Reader(Progress, ABC):
     """Builds a reply from a stream's events, or from a whole response."""
 
     def __init__(self, model: str, on_text: OnText | None) -> None:
+        super().__init__(on_text)
         self.model = model
         self.ended = False
         """Whether the stream's last event has come."""
-        self._on_text = on_text
-
-    def show(self, text: str | None) -> None:
-        if text and self._on_text:
-            try:
-                self._on_text(text)
-            except Exception:
-                # Progress is best-effort: a broken display must not cost a paid reply.
-                import logging
-
-                self._on_text = None
-                logging.getLogger("onceward").exception("A text callback failed")
 
     @abstractmethod
     def event(self, event: Json) -> None: ...
@@ -116,7 +98,7 @@ class HostedModel(ABC):
         self._timeout = timeout or STALL_SECONDS
         self._cache_key = f"{self.protocol} {self.id}"
         self._connection: tuple[asyncio.AbstractEventLoop, asyncio.Future[Any]] | None = None
-        self._cap = DEFAULT_MAX_TOKENS
+        self._cap = OutputCap()
         self._refused: set[str | bytes] = set()
         """Optional fields and output schemas that this server has turned down."""
 
@@ -150,17 +132,18 @@ class HostedModel(ABC):
 
     async def complete(self, request: Request, on_text: OnText | None = None) -> Reply:
         client = await self._client()
-        cap = request.settings.max_tokens or self._cap
+        cap = self._cap.first(request)
         content = self.encode(request, cap)
         while True:
             try:
                 reply = await self._exchange(client, content, self.reader(self.id, on_text))
-                return reply if reply.usage.tokens else _estimated(reply, content)
+                return reply if reply.usage.tokens else estimated(reply, len(content))
             except Refused as refused:
                 error = refused.coded(self.id, self._key(), self._key_env or "the API key")
                 if refused.status not in (400, 422):
                     break
-                cap = self._learn(refused.detail, request, cap)
+                self._learn(refused.detail, request)
+                cap = self._cap.after(refused, request, cap)
             # A refused request is sent again only without what the server objected to.
             sent, content = content, self.encode(request, cap)
             if content == sent:
@@ -192,20 +175,12 @@ class HostedModel(ABC):
         message.__dict__[self._cache_key] = items
         return items
 
-    def _learn(self, complaint: str, request: Request, cap: int) -> int:
-        """Note what a 400 says about our own defaults, and return the cap to use now."""
+    def _learn(self, complaint: str, request: Request) -> None:
+        """Note which of the fields that can be done without a 400 objects to."""
         self._refused.update(f for f, about in self.optional.items() if re.search(about, complaint))
-        if request.output_schema and _ABOUT_SCHEMA.search(complaint):
+        about_output = _ABOUT_SCHEMA.search(complaint) and not _ABOUT_TOOL.search(complaint)
+        if request.output_schema and about_output:
             self._refused.add(encode(request.output_schema))
-        if request.settings.max_tokens or not _ABOUT_CAP.search(complaint):
-            return cap
-        numbers = [int(number) for number in _NUMBER.findall(complaint)]
-        if "context" in complaint:
-            # The cap shares the window with this prompt, so the lesson is for this request only.
-            return cap // 2 if cap in numbers and cap // 2 >= 2 * _SMALLEST_CAP else cap
-        lower = max((n for n in numbers if _SMALLEST_CAP <= n < cap), default=cap)
-        self._cap = min(self._cap, lower)
-        return lower
 
     def _key(self) -> str:
         return (self._api_key or os.environ.get(self._key_env or "", "")).strip()
@@ -295,10 +270,3 @@ def _decode(data: bytes) -> Json:
     if value.get("error") or value.get("type") == "error":
         raise Refused(None, value)
     return value
-
-
-def _estimated(reply: Reply, sent: bytes) -> Reply:
-    """Some servers report no usage; counting nothing would let a budget leak."""
-    written = len(reply.text) + sum(len(call.arguments) for call in reply.calls)
-    usage = Usage(1, len(sent) // _BYTES_PER_TOKEN, written // _BYTES_PER_TOKEN + 1)
-    return replace(reply, usage=usage)

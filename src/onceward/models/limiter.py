@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 import threading
 from collections import OrderedDict
 from contextlib import suppress
@@ -12,10 +13,16 @@ Outcome = Literal["served", "throttled", "failed"]
 
 FIRST_LIMIT = 256
 MOST = 1000
+# One refusal while few requests are out says little, and must not leave a later fan-out serial.
+_FEWEST_TO_JUDGE = 16
+_CAUTIOUS_ROUNDS = 8
 
 
 class Limiter:
-    """The limit halves when the provider pushes back, and grows while it keeps up."""
+    """The limit halves when the provider pushes back.
+
+    While requests queue, it grows by one per round for some rounds after a cut, and then doubles.
+    """
 
     def __init__(self, limit: float, most: float) -> None:
         self.limit = limit
@@ -24,6 +31,7 @@ class Limiter:
         """The time before which the provider has asked for no requests."""
         self._active = 0
         self._cuts = 0
+        self._caution = 0.0
         self._waiting: OrderedDict[asyncio.Future[None], None] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -51,9 +59,13 @@ class Limiter:
             # Requests sent before the last cut say nothing about the limit since.
             if outcome == "throttled" and ticket == self._cuts:
                 self._cuts += 1
-                self.limit = max(1.0, min(self.limit, self._active) / 2)
-            elif outcome == "served" and self._waiting:
-                self.limit = min(self.most, self.limit + (1 / self.limit if self._cuts else 1))
+                self.limit = max(1.0, min(self.limit, max(self._active, _FEWEST_TO_JUDGE)) / 2)
+                self._caution = self.limit * _CAUTIOUS_ROUNDS
+            elif outcome == "served":
+                self._caution -= 1
+                if self._waiting:
+                    step = 1 / self.limit if self._caution > 0 else 1
+                    self.limit = min(self.most, self.limit + step)
             self._free()
 
     def cap(self, most: int) -> None:
@@ -82,4 +94,15 @@ def limiter_for(provider: str | None) -> Limiter:
     """The provider's limiter. A model that names none has no limit until it pushes back."""
     if provider is None:
         return Limiter(float("inf"), float("inf"))
-    return _shared.setdefault(provider, Limiter(FIRST_LIMIT, MOST))
+    most = min(MOST, _spare_files())
+    return _shared.setdefault(provider, Limiter(min(FIRST_LIMIT, most), most))
+
+
+def _spare_files() -> int:
+    """Half of the open-file limit, which is 256 on macOS: the store and tools need the rest."""
+    if sys.platform == "win32":
+        return MOST
+    import resource
+
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return MOST if soft == resource.RLIM_INFINITY else max(1, soft // 2)
