@@ -13,7 +13,7 @@ from onceward.errors import OncewardError
 from onceward.models.local import LocalModel
 from onceward.models.local.convert import Description, convert
 from onceward.models.local.source import choose_gguf
-from onceward.models.protocol import Message, Model, ModelError, Request, Settings, Text
+from onceward.models.protocol import Message, Model, ModelError, Request, Settings, Text, ToolSpec
 from tests.support.model_hub import ModelHub
 from tests.support.tiny_llama import write_model
 
@@ -113,6 +113,36 @@ async def test_the_context_bounds_both_prompt_and_reply(local, gguf_file):
     with pytest.raises(ModelError) as error:
         await model.complete(babble("x" * 300))
     assert error.value.code == "model.context_overflow"
+
+
+SCHEMA = {"type": "object", "properties": {"sunny": {"type": "boolean"}}, "required": ["sunny"]}
+TOOLS = [ToolSpec("weather", "Today's weather.", {"type": "object", "properties": {}})]
+TOOL_TEMPLATE = (
+    "{% for t in tools or [] %}{{ t | tojson }}{% endfor %}"
+    "{% for m in messages %}[{{ m.role }}]{{ m.content or '' }}{% for c in m.tool_calls or [] %}"
+    '<tool_call>{"name": "{{ c.function.name }}", '
+    '"arguments": {{ c.function.arguments | tojson }}}</tool_call>{% endfor %}<|end|>{% endfor %}'
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+async def test_a_schema_does_not_keep_a_model_from_its_tools(local, tmp_path):
+    model = local(write_model(tmp_path / "m", tokenizer_config={"chat_template": TOOL_TEMPLATE}))
+    # The bias makes the model open a tool call wherever that is allowed.
+    settings = Settings(max_tokens=1, extra={"logit_bias": [["<", 50], ["{", 30]]})
+    question = [Message("user", (Text("Sunny?"),))]
+    held = await model.complete(Request(question, "", (), SCHEMA, settings))
+    free = await model.complete(Request(question, "", TOOLS, SCHEMA, settings))
+    assert held.text == "{"
+    assert free.usage.output_tokens == 1 and free.text != "{"
+
+
+async def test_tools_that_the_template_cannot_show_are_reported_once(local, gguf_file, caplog):
+    model = local(gguf_file)
+    request = babble(max_tokens=1)
+    for _ in range(2):
+        await model.complete(Request(request.messages, tools=TOOLS, settings=request.settings))
+    assert caplog.text.count("answers without its tools") == 1
 
 
 async def test_a_server_that_died_is_started_again(local, gguf_file):

@@ -5,17 +5,12 @@ from __future__ import annotations
 import asyncio
 import importlib.util
 
-from msgspec.structs import replace
-
 from onceward.errors import OncewardError, require
 from onceward.models.limiter import Limiter
 from onceward.models.local.client import LocalClient
 from onceward.models.local.process import Endpoint, ServerProcess
 from onceward.models.local.source import locate
 from onceward.models.protocol import OnText, Reply, Request
-
-# A small model can repeat itself without end, and on a CPU the usual cap takes many minutes.
-MAX_TOKENS = 1024
 
 
 class LocalModel:
@@ -57,8 +52,6 @@ class LocalModel:
         return await asyncio.wrap_future(self._server.ready)
 
     async def complete(self, request: Request, on_text: OnText | None = None) -> Reply:
-        if request.settings.max_tokens is None:
-            request = replace(request, settings=replace(request.settings, max_tokens=MAX_TOKENS))
         # Outside the queue, so that a start which fails does so once for all who wait.
         await self.start()
         # The server answers one request at a time. Waiting here keeps the wait out of its timeout.

@@ -24,6 +24,8 @@ class Endpoint:
 
     url: str
     api_key: str = field(repr=False)
+    shows_tools: bool
+    """Whether the chat template tells the model about its tools."""
 
     @property
     def base_url(self) -> str:

@@ -12,8 +12,11 @@ import secrets
 import sys
 import tempfile
 import threading
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -32,7 +35,8 @@ def main(name: str, context: int) -> None:
 
         key = secrets.token_urlsafe(32)
         server = _load(name, fetch(name), context, key)
-        outcome = {"url": server.listening_address, "api_key": key}
+        url = server.listening_address
+        outcome = {"url": url, "api_key": key, "shows_tools": _shows_tools(url, key)}
     except OncewardError as error:
         outcome = {"code": error.code, "message": error.message}
     except OSError as error:
@@ -78,6 +82,12 @@ def _load(name: str, path: Path, context: int, key: str) -> Any:
                 f"llama.cpp could not load local:{name} ({reason}). Check that {path} is a whole "
                 "GGUF chat model, and that it fits in memory.",
             ) from error
+
+
+def _shows_tools(url: str, key: str) -> bool:
+    with closing(HTTPConnection(urlsplit(url).netloc)) as connection:
+        connection.request("GET", "/props", headers={"Authorization": f"Bearer {key}"})
+        return bool(json.load(connection.getresponse())["chat_template_caps"]["supports_tools"])
 
 
 def _threads() -> int:
