@@ -19,7 +19,8 @@ def _serve(server):
 
 @pytest.fixture(scope="session")
 def postgres_server():
-    yield from _serve(Postgres())
+    # No test cuts the power, and syncs are most of the cost of making a database.
+    yield from _serve(Postgres(fsync="off"))
 
 
 @pytest.fixture(scope="session")

@@ -97,7 +97,7 @@ class Server:
 
     def _program(self, name):
         versions = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
-        path = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", *map(str, versions)])
+        path = os.pathsep.join([*map(str, versions), os.environ.get("PATH", ""), "/usr/sbin"])
         if found := shutil.which(name, path=path):
             return found
         raise MissingServer(f"{name} is not installed. Run: apt-get install {self.package}")

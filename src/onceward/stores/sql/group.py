@@ -11,20 +11,14 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
-from msgspec.structs import replace
-
-from onceward.errors import OncewardError, clamp
+from onceward.errors import OncewardError
 from onceward.stores.protocol import (
     Acquire,
     Append,
     Batch,
-    Conflict,
     Drop,
-    Forget,
     Lease,
-    LeaseLost,
     Put,
-    Release,
     Remove,
     Wake,
 )
@@ -32,38 +26,37 @@ from onceward.stores.sql import queries
 from onceward.stores.sql.connection import Connection, Table
 from onceward.stores.sql.packing import Packer, stream_key
 from onceward.stores.sql.schema import ENTRIES, LEASES, ROWS
+from onceward.stores.state import Draft, State
 
-Refusals = dict[int, OncewardError]
-"""Why batches were refused, by their position in the group."""
+Outcome = tuple[dict[int, OncewardError], bool]
+"""Why batches were refused, by their position in the group, and whether to hint to listeners."""
+
 _Record = tuple[Any, ...]
 _POSITION = itemgetter(0, 1)
+_NOW = 0.0
+"""Leases are read and written relative to the transaction's time, so drafts stand at zero."""
 
 
 class Packed:
     """A batch with its entries ready to insert: one list for each of its `Append`s."""
 
-    __slots__ = ("appends", "batch", "only_appends", "wakes")
+    __slots__ = ("appends", "batch", "only_appends")
 
     def __init__(self, batch: Batch, packer: Packer) -> None:
         self.batch = batch
         self.appends: list[list[_Record]] = []
-        self.wakes = False
         for write in batch.writes:
             if isinstance(write, Append):
                 key, pack = stream_key(batch.scope, write.stream), packer.pack
                 self.appends.append(
                     [(key, e.seq, e.part, e.kind, pack(e.data)) for e in write.entries]
                 )
-            elif isinstance(write, Wake) or (
-                isinstance(write, Release) and write.due_in is not None
-            ):
-                self.wakes = True
         self.only_appends = len(self.appends) == len(batch.writes)
 
 
-async def commit(db: Connection, group: Sequence[Packed]) -> Refusals:
+async def commit(db: Connection, group: Sequence[Packed]) -> Outcome:
     if db.appends_in_one_statement and await _append_only(db, group):
-        return {}
+        return {}, False
     return await db.atomically(lambda: _judge_and_write(db, group))
 
 
@@ -83,7 +76,7 @@ async def _append_only(db: Connection, group: Sequence[Packed]) -> bool:
     return await queries.append_fenced(db, entries, epochs)
 
 
-async def _judge_and_write(db: Connection, group: Sequence[Packed]) -> Refusals:
+async def _judge_and_write(db: Connection, group: Sequence[Packed]) -> Outcome:
     lines: set[tuple[str, str]] = set()
     keys: set[tuple[str, str, str]] = set()
     for packed in group:
@@ -97,24 +90,30 @@ async def _judge_and_write(db: Connection, group: Sequence[Packed]) -> Refusals:
                 keys.add((scope, write.kind, write.key))
             elif isinstance(write, Acquire | Wake):
                 lines.add((scope, write.line))
-    leases = {(x.scope, x.line): x for x in await queries.leases(db, lines, lock=True)}
-    plan = _Plan(leases, await queries.lock_revisions(db, keys))
-    refusals: Refusals = {}
+    state = _state(await queries.leases(db, lines, lock=True))
+    state.rows = await queries.lock_revisions(db, keys)
+    net = Draft(state, _NOW)
+    refusals: dict[int, OncewardError] = {}
     accepted = []
     for index, packed in enumerate(group):
+        draft = Draft(net, _NOW)
         try:
-            plan.accept(packed.batch)
+            draft.write(packed.batch)
         except OncewardError as refusal:
             refusals[index] = refusal
         else:
+            net.absorb(draft)
             accepted.append(packed)
-    changed = {key: x and queries.lease_values(x) for key, x in plan.leases.items()}
-    await _store(db, LEASES, changed, leases)
-    await _store(db, ROWS, plan.rows, plan.stored_revisions)
+    await _store_leases(db, net, state)
+    rows = {
+        key: (*key, x.data, x.rev, x.parent, x.state, x.topic, x.at) if x else None
+        for key, x in net.rows.items()
+    }
+    await _store(db, ROWS, rows, state.rows)
     await _store_entries(db, accepted)
-    if any(packed.wakes for packed in accepted):
+    if net.hint:
         await db.execute(db.announce)
-    return refusals
+    return refusals, net.hint
 
 
 async def _store(
@@ -158,77 +157,40 @@ async def _store_entries(db: Connection, accepted: list[Packed]) -> None:
         await flush()
 
 
-class _Plan:
-    """What the accepted batches have changed so far. `None` stands for a deletion."""
+async def renew(db: Connection, grants: Sequence[tuple[str, str, int]], ttl: float) -> None:
+    async def extend() -> None:
+        state = _state(await queries.leases(db, [grant[:2] for grant in grants], lock=True))
+        draft = Draft(state, _NOW)
+        draft.renew(grants, ttl)
+        await _store_leases(db, draft, state)
 
-    def __init__(self, leases: dict[tuple[str, str], Lease], revisions: dict[Any, int]) -> None:
-        self.stored_leases, self.stored_revisions = leases, revisions
-        self.leases: dict[tuple[str, str], Lease | None] = {}
-        self.rows: dict[tuple[str, str, str], _Record | None] = {}
-
-    def accept(self, batch: Batch) -> None:
-        """Add `batch` to the plan, or raise and leave the plan as it was."""
-        scope = batch.scope
-        leases: dict[tuple[str, str], Lease | None] = {}
-        rows: dict[tuple[str, str, str], _Record | None] = {}
-
-        def lease_of(line: str) -> Lease | None:
-            key = scope, line
-            return leases.get(key, self.leases.get(key, self.stored_leases.get(key)))
-
-        if batch.fence:
-            lease = lease_of(batch.fence[0])
-            if lease is None or not lease.holder or lease.epoch != batch.fence[1]:
-                raise LeaseLost(clamp(batch.fence[0]))
-        for write in batch.writes:
-            if isinstance(write, Put):
-                x = write.row
-                key = self._expect((scope, x.kind, x.key), x.rev)
-                rows[key] = (*key, x.data, x.rev + 1, x.parent, x.state, x.topic, x.at)
-            elif isinstance(write, Remove):
-                rows[self._expect((scope, write.kind, write.key), write.rev)] = None
-            elif isinstance(write, Acquire | Wake):
-                leases[scope, write.line] = _after(write, scope, write.line, lease_of(write.line))
-            elif isinstance(write, Release | Forget):
-                if batch.fence is None:
-                    raise OncewardError("store.batch_invalid", "Only a fenced batch ends a lease.")
-                line = batch.fence[0]
-                leases[scope, line] = _after(write, scope, line, lease_of(line))
-        self.leases.update(leases)
-        self.rows.update(rows)
-
-    def _expect(self, key: tuple[str, str, str], rev: int | None) -> tuple[str, str, str]:
-        if key in self.rows:
-            record = self.rows[key]
-            found = record[4] if record else 0
-        else:
-            found = self.stored_revisions.get(key, 0)
-        if rev is not None and rev != found:
-            raise Conflict(f"{clamp(key[1])} {clamp(key[2])}")
-        return key
+    await db.atomically(extend)
 
 
-def _after(
-    write: Acquire | Wake | Release | Forget, scope: str, line: str, lease: Lease | None
-) -> Lease | None:
-    if isinstance(write, Acquire):
-        lease = lease or Lease(scope, line, write.topic)
-        live = lease.holder and (lease.due_in or 0) > 0
-        if lease.epoch != write.epoch or (live and not write.steal):
-            raise Conflict(f"The lease on {clamp(line)}")
-        return Lease(
-            *(scope, line, write.topic, write.epoch + 1, write.holder, write.run),
-            *(write.ttl, lease.signals, write.attempts),
-        )
-    if isinstance(write, Wake):
-        if lease is None and not write.topic:
-            return None
-        lease = lease or Lease(scope, line, write.topic)
-        # A lease that is already overdue keeps its place in the queue.
-        due_in = lease.due_in if lease.holder else min(lease.due_in or 0.0, 0.0)
-        return replace(lease, signals=lease.signals + 1, due_in=due_in)
-    if isinstance(write, Forget) or lease is None:
-        return None
-    if write.signals is not None and write.signals != lease.signals:
-        raise Conflict(f"The lease on {clamp(line)}")
-    return replace(lease, holder="", attempts=0, due_in=write.due_in)
+async def claim(db: Connection, wanted: queries.Wanted, holder: str, ttl: float) -> list[Lease]:
+    async def take() -> list[Lease]:
+        state = State()
+        for lease in await queries.due(db, wanted, lock=True):
+            state.set_lease((lease.scope, lease.line), lease)
+        draft = Draft(state, _NOW)
+        granted = draft.claim(holder, wanted.topics, ttl, wanted.limit, wanted.scope, wanted.skip)
+        await _store_leases(db, draft, state)
+        return granted
+
+    return await db.atomically(take)
+
+
+def _state(leases: list[Lease]) -> State:
+    state = State()
+    state.leases = {(lease.scope, lease.line): lease for lease in leases}
+    return state
+
+
+async def _store_leases(db: Connection, draft: Draft, locked: State) -> None:
+    records = {
+        key: (*key, x.topic, x.epoch, x.holder, x.run, x.signals, x.attempts, x.due_in)
+        if x
+        else None
+        for key, x in draft.leases.items()
+    }
+    await _store(db, LEASES, records, locked.leases)

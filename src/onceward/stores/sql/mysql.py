@@ -71,8 +71,9 @@ class MysqlConnection(RemoteConnection):
         ]
 
     async def execute(self, sql: str, args: Sequence[Any] = ()) -> int:
+        # A cursor would fetch and log warnings, such as MySQL 8's on each use of VALUES().
         try:
-            count: int = await self.raw.cursor().execute(sql, tuple(args) or None)
+            count: int = await self.raw.query(self.raw.cursor().mogrify(sql, tuple(args) or None))
         except Exception as error:
             if _code(error) == _INDEX_EXISTS:  # MySQL has no CREATE INDEX IF NOT EXISTS.
                 return 0
@@ -80,7 +81,7 @@ class MysqlConnection(RemoteConnection):
         return count
 
     async def begin(self) -> None:
-        await self.execute("BEGIN")
+        await self.execute("BEGIN /*T! PESSIMISTIC */")  # Only TiDB reads the comment.
         self.clock = (await self.fetch(f"SELECT {_NOW}"))[0][0]
         self._in_transaction = True
 

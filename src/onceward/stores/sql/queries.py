@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
-from onceward.stores.protocol import Drop, Lease, Query, Row
+from onceward.stores.protocol import MAX_NAME, Drop, Lease, Query, Row
 from onceward.stores.sql.connection import Args, Connection, Table, Values
 from onceward.stores.sql.schema import ENTRIES, LEASES, ROWS
+from onceward.stores.state import RowId
 
 # A statement stays under SQLite's 32,766 parameters and, escaped, MariaDB's 16 MiB packet.
 _MAX_ROWS = 2500
 _MAX_BYTES = 4 * 1024 * 1024
 _LARGEST = 2**63 - 1
 _ROW = "kind, name, data, rev, parent, state, topic, sort_at"
+_FENCES = Table(LEASES.name, (*LEASES.key, "epoch"), (), ("text", "text", "int"))
 _INSERT = {
     table.name: f"INSERT INTO {table.name} ({', '.join(table.key + table.rest)}) "
     for table in (ENTRIES, ROWS, LEASES)
@@ -40,6 +40,12 @@ def _bound(number: int) -> int:
 
 def _list(db: Connection, args: Args, values: Iterable[str]) -> str:
     return f"({', '.join(db.bind(args, value) for value in values)})"
+
+
+def _starts(db: Connection, args: Args, column: str, prefix: str) -> str:
+    """Names sort by code point, so those with a prefix lie in one range of an index."""
+    last = prefix + "\U0010ffff" * max(MAX_NAME - len(prefix), 1)
+    return f"{column} BETWEEN {db.bind(args, prefix)} AND {db.bind(args, last)}"
 
 
 async def insert(db: Connection, table: Table, rows: Values, on_conflict: str = "") -> None:
@@ -77,9 +83,6 @@ async def append_fenced(db: Connection, entries: Values, epochs: dict[Any, int])
         if db.lost_race(error):
             return False
         raise
-
-
-_FENCES = Table(LEASES.name, (*LEASES.key, "epoch"), (), ("text", "text", "int"))
 
 
 async def drop(db: Connection, stream: bytes, what: Drop) -> None:
@@ -129,19 +132,23 @@ async def find(db: Connection, scope: str, query: Query) -> list[Row]:
     if query.past is not None:
         terms.append(db.past(args, "<" if query.newest_first else ">", *query.past))
     order = "sort_at DESC, name DESC" if query.newest_first else "sort_at, name"
+    if query.prefix is not None:
+        terms.append(_starts(db, args, "name", query.prefix))
+        order = "name"
     sql = f"SELECT {_ROW} FROM onceward_rows WHERE {' AND '.join(terms)} ORDER BY {order}"
     if query.limit is not None:
         sql += f" LIMIT {db.bind(args, _bound(query.limit))}"
     return [Row(*row) for row in await db.fetch(sql, args)]
 
 
-async def lock_revisions(db: Connection, keys: Iterable[tuple[str, str, str]]) -> dict[Any, int]:
+async def lock_revisions(db: Connection, keys: Iterable[RowId]) -> dict[RowId, Row]:
+    """The rows that exist among `keys`, with their revisions and without their contents."""
     revisions = {}
     for chunk in _chunks(sorted(keys)):
         args: Args = []
         sql = f"SELECT scope, kind, name, rev FROM {db.lookup(args, ROWS, chunk, lock=True)}"
         for scope, kind, key, rev in await db.fetch(sql, args):
-            revisions[scope, kind, key] = rev
+            revisions[scope, kind, key] = Row(kind, key, b"", rev)
     return revisions
 
 
@@ -161,42 +168,25 @@ async def leases(db: Connection, keys: Iterable[tuple[str, str]], lock: bool) ->
     return found
 
 
-def lease_values(x: Lease) -> tuple[Any, ...]:
-    return x.scope, x.line, x.topic, x.epoch, x.holder, x.run, x.signals, x.attempts, x.due_in
-
-
-async def _save_leases(db: Connection, changed: list[Lease]) -> None:
-    await insert(db, LEASES, [*map(lease_values, changed)], db.on_conflict(LEASES, replace=True))
-
-
 async def held(db: Connection, prefix: str) -> list[Lease]:
     args: Args = []
     sql = f"{_select_leases(db, args)} onceward_leases WHERE holder > ''"
     if prefix:
-        # Names sort by code point, so those with the prefix lie in one range of the index.
-        last = prefix + "\U0010ffff"
-        sql += f" AND holder BETWEEN {db.bind(args, prefix)} AND {db.bind(args, last)}"
+        sql += f" AND {_starts(db, args, 'holder', prefix)}"
     return [Lease(*row) for row in await db.fetch(sql, args)]
 
 
-async def renew(db: Connection, grants: Sequence[tuple[str, str, int]], ttl: float) -> None:
-    async def extend() -> None:
-        found = await leases(db, [grant[:2] for grant in wanted], lock=True)
-        mine = [x for x in found if x.holder and (x.scope, x.line, x.epoch) in wanted]
-        await _save_leases(db, [replace(lease, due_in=ttl) for lease in mine])
+class Wanted(NamedTuple):
+    """The leases that a claim asks for."""
 
-    wanted = set(grants)
-    await db.atomically(extend)
+    topics: Sequence[str]
+    scope: str | None
+    skip: Sequence[str]
+    limit: int
 
 
-async def due(
-    db: Connection,
-    topics: Sequence[str],
-    scope: str | None,
-    skip: Sequence[str],
-    limit: int,
-    lock: bool,
-) -> list[Lease]:
+async def due(db: Connection, wanted: Wanted, lock: bool) -> list[Lease]:
+    topics, scope, skip, limit = wanted
     args: Args = []
     sql = f"{_select_leases(db, args)} onceward_leases WHERE due <= {db.now(args)}"
     sql += f" AND topic IN {_list(db, args, topics)}"
@@ -207,15 +197,6 @@ async def due(
         sql += f" AND scope NOT IN {_list(db, args, skip)}"
     sql += f" ORDER BY due LIMIT {db.bind(args, _bound(limit))}{db.skip_locked if lock else ''}"
     return [Lease(*row) for row in await db.fetch(sql, args)]
-
-
-async def grant(db: Connection, locked: list[Lease], holder: str, ttl: float) -> list[Lease]:
-    granted = [
-        replace(x, holder=holder, due_in=ttl, epoch=x.epoch + 1, attempts=x.attempts + 1)
-        for x in locked
-    ]
-    await _save_leases(db, granted)
-    return granted
 
 
 async def wakes(db: Connection) -> Values:

@@ -19,7 +19,8 @@ CONNECT_SECONDS = 10
 ANSWER_SECONDS = 60
 STALL_SECONDS = 5
 """The server ends a transaction left idle this long, so a frozen process cannot hold its locks."""
-_READERS = 3
+_LANES = 3
+"""Connections for reads, and as many again for writes, so that neither waits behind the other."""
 _HOST = r"(\[[\w:.%]+\]|[^:@,\[\]]*)(:\d{1,5})?"
 _AUTHORITY = re.compile(rf"([^@]*@)?{_HOST}(,{_HOST})*")
 
@@ -68,7 +69,7 @@ class RemoteStore(SqlStore):
     def __init__(self, url: str) -> None:
         super().__init__(without_password(url))
         self._idle: list[RemoteConnection] = []
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     @abstractmethod
     async def _dial(self) -> RemoteConnection: ...
@@ -78,8 +79,8 @@ class RemoteStore(SqlStore):
         """Which of the troubles a driver's error is."""
 
     async def _connect(self) -> None:
-        self._readers = asyncio.Semaphore(_READERS)
-        self._writers = asyncio.Semaphore(_READERS)
+        self._readers = asyncio.Semaphore(_LANES)
+        self._writers = asyncio.Semaphore(_LANES)
         await self._use(schema.migrate, seconds=None)
 
     async def _disconnect(self) -> None:
@@ -100,18 +101,24 @@ class RemoteStore(SqlStore):
                     await self._disconnect()
 
     def _start_write(self, operation: Operation[Any], done: Done) -> None:
-        async def write() -> None:
+        async def write() -> Any:
+            async with self._writers:
+                return await self._use(operation)
+
+        def report(task: asyncio.Task[Any]) -> None:
+            self._tasks.discard(task)
             try:
-                async with self._writers:
-                    result = await self._use(operation)
+                result = task.result()
             except OncewardError as error:
                 done(None, error)
+            except BaseException:  # A loop that shuts down cancels every task.
+                done(None, self._trouble("unavailable", "the write was interrupted"))
             else:
                 done(result, None)
 
         task = self._loop.create_task(write())
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(report)
 
     async def _use(self, operation: Operation[T], seconds: float | None = ANSWER_SECONDS) -> T:
         db = self._take()

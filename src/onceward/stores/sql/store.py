@@ -15,7 +15,7 @@ from typing import Any
 from onceward.errors import OncewardError
 from onceward.stores.protocol import Batch, Entry, Lease, Query, Row, Unavailable, check_sizes
 from onceward.stores.sql import group, queries
-from onceward.stores.sql.connection import Connection, Operation, T
+from onceward.stores.sql.connection import Operation, T
 from onceward.stores.sql.packing import Packer, stream_key
 
 Done = Callable[[Any, OncewardError | None], None]
@@ -39,9 +39,10 @@ class SqlStore(ABC):
         self.url = url
         """Safe to print: it holds no password."""
         self._is_open = False
+        self._changing = asyncio.Lock()
         self._packer = Packer()
         self._waiting: _Waiting = []
-        self._groups = 0
+        self._committing = False
         self._writes = 0
         self._drained: asyncio.Future[None] | None = None
         self._hints: dict[object, Callable[[], None]] = {}
@@ -64,28 +65,30 @@ class SqlStore(ABC):
         """Run `operation` to its end, then call `done` on the loop with its result or error."""
 
     async def open(self) -> None:
-        if self._is_open:
-            return
-        self._loop = asyncio.get_running_loop()
-        try:
-            await self._connect()
-        except BaseException:
-            await self._disconnect()
-            raise
-        self._is_open = True
+        async with self._changing:
+            if self._is_open:
+                return
+            self._loop = asyncio.get_running_loop()
+            try:
+                await self._connect()
+            except BaseException:
+                await self._disconnect()
+                raise
+            self._is_open = True
 
     async def close(self) -> None:
-        if not self._is_open:
-            return
-        self._is_open = False
-        watcher = self._watcher
-        self._stop_watching()
-        if self._groups or self._writes:
-            self._drained = self._loop.create_future()
-            await self._drained
-        if watcher:
-            await asyncio.wait([watcher])
-        await self._disconnect()
+        async with self._changing:
+            if not self._is_open:
+                return
+            self._is_open = False
+            watcher = self._watcher
+            self._stop_watching()
+            if self._committing or self._writes:
+                self._drained = self._loop.create_future()
+                await self._drained
+            if watcher:
+                await asyncio.wait([watcher])
+            await self._disconnect()
 
     def commit(self, batch: Batch) -> Awaitable[None]:
         self._check_open()
@@ -98,8 +101,8 @@ class SqlStore(ABC):
         except UnicodeError as error:
             _settle(committed, None, self._trouble("failed", error))
         else:
-            if not self._groups:
-                self._groups = 1
+            if not self._committing:
+                self._committing = True
                 self._loop.call_soon(self._flush)
         return committed
 
@@ -116,7 +119,7 @@ class SqlStore(ABC):
         self,
         waiting: _Waiting,
         later: list[_Waiting],
-        refusals: group.Refusals,
+        outcome: group.Outcome | None,
         error: OncewardError | None,
     ) -> None:
         if error and len(waiting) > 1 and not isinstance(error, Unavailable):
@@ -124,9 +127,10 @@ class SqlStore(ABC):
             half = len(waiting) // 2
             later += [waiting[half:], waiting[:half]]
         else:
+            refusals, hint = outcome or ({}, False)
             for index, (_, committed) in enumerate(waiting):
                 _settle(committed, None, error or refusals.get(index))
-            if self._hints and not error and any(packed.wakes for packed, _ in waiting):
+            if hint:
                 self._hint()
         if later:
             self._commit_group(later.pop(), later)
@@ -134,7 +138,7 @@ class SqlStore(ABC):
             # The callers just woken get to add their next batches first.
             self._loop.call_soon(self._flush)
         else:
-            self._groups = 0
+            self._committing = False
             self._note_drained()
 
     def _write(self, operation: Operation[T]) -> Awaitable[T]:
@@ -153,7 +157,7 @@ class SqlStore(ABC):
         return finished
 
     def _note_drained(self) -> None:
-        if self._drained and not self._groups and not self._writes:
+        if self._drained and not self._committing and not self._writes:
             _settle(self._drained, None, None)
 
     def _read(self, operation: Operation[T]) -> Awaitable[T]:
@@ -183,7 +187,7 @@ class SqlStore(ABC):
     async def renew(self, leases: Sequence[tuple[str, str, int]], ttl: float) -> None:
         if leases:
             grants = list(leases)
-            await self._write(lambda db: queries.renew(db, grants, ttl))
+            await self._write(lambda db: group.renew(db, grants, ttl))
 
     async def claim(
         self,
@@ -194,16 +198,13 @@ class SqlStore(ABC):
         scope: str | None = None,
         skip: Sequence[str] = (),
     ) -> list[Lease]:
-        async def take(db: Connection) -> list[Lease]:
-            locked = await queries.due(db, topics, scope, skip, limit, lock=True)
-            return await queries.grant(db, locked, holder, ttl)
-
         if not topics or limit <= 0:
             return []
+        wanted = queries.Wanted(tuple(topics), scope, tuple(skip), limit)
         # An idle worker only reads, so it never holds up a writer.
-        if not await self._read(lambda db: queries.due(db, topics, scope, skip, 1, lock=False)):
+        if not await self._read(lambda db: queries.due(db, wanted._replace(limit=1), lock=False)):
             return []
-        return await self._write(lambda db: db.atomically(lambda: take(db)))
+        return await self._write(lambda db: group.claim(db, wanted, holder, ttl))
 
     def listen(self, hint: Callable[[], None]) -> Callable[[], None]:
         def stop() -> None:

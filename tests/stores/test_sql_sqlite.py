@@ -1,0 +1,146 @@
+import asyncio
+import os
+import re
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from onceward.errors import OncewardError
+from onceward.stores import store_from
+from onceward.stores.protocol import Append, Put, Query, Release, Remove, Row, Unavailable
+from onceward.stores.sql import sqlite
+from onceward.testing.contract.helpers import SCOPE, commit, entry, positions, take
+
+
+@pytest.fixture
+async def store(tmp_path):
+    store = store_from(tmp_path / "new" / "store.db")
+    await store.open()
+    yield store
+    await store.close()
+
+
+def on_writer(store, sql):
+    return store._write(lambda db: db.fetch(sql))
+
+
+async def trace(store):
+    statements = []
+
+    async def install(db):
+        db.raw.set_trace_callback(statements.append)
+
+    await store._write(install)
+    await store._read(install)
+    return statements
+
+
+def noise(seq):
+    return Append("line", [entry(seq, data=f'"{os.urandom(4000).hex()}"'.encode())])
+
+
+async def test_commits_are_synced_to_a_write_ahead_log(store):
+    assert await on_writer(store, "PRAGMA journal_mode") == [("wal",)]
+    assert await on_writer(store, "PRAGMA synchronous") == [(2,)]
+
+
+async def test_files_are_private_to_their_owner(store):
+    await commit(store, take())
+    modes = {file.name: file.stat().st_mode & 0o777 for file in store.path.parent.iterdir()}
+    assert modes == dict.fromkeys(["store.db", "store.db-wal", "store.db-shm"], 0o600)
+    assert store.path.parent.stat().st_mode & 0o777 == 0o700
+
+
+async def test_reading_a_missing_store_creates_nothing(tmp_path):
+    store = store_from(tmp_path / "new" / "store.db", read_only=True)
+    await store.open()
+    assert await store.find(SCOPE, Query("run")) == []
+    with pytest.raises(OncewardError, match=r"store\.read_only"):
+        await commit(store, take())
+    await store.close()
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("trouble", "cure", "code"),
+    [
+        ("max_page_count = 1", "max_page_count = 100000", "store.full"),
+        ("query_only = ON", "query_only = OFF", "store.read_only"),
+    ],
+)
+async def test_a_failed_write_loses_nothing_and_can_be_retried(store, trouble, cure, code):
+    await commit(store, noise(1))
+    await on_writer(store, f"PRAGMA {trouble}")
+    for writes in ([noise(2)], [take(), noise(2)]):
+        with pytest.raises(OncewardError, match=code):
+            await commit(store, *writes)
+    assert await positions(store) == [1]
+    await on_writer(store, f"PRAGMA {cure}")
+    await commit(store, take(), noise(2))
+    assert await positions(store) == [1, 2]
+
+
+async def test_a_file_that_is_no_database_is_left_alone(tmp_path):
+    path = tmp_path / "notes.txt"
+    path.write_text("Dear diary. " * 100)
+    with pytest.raises(OncewardError, match=r"store\.damaged"):
+        await store_from(path).open()
+    assert path.read_text() == "Dear diary. " * 100
+
+
+async def test_a_folder_is_refused(tmp_path):
+    with pytest.raises(OncewardError, match="is a folder"):
+        await store_from(tmp_path).open()
+
+
+async def test_a_flipped_bit_in_a_compressed_entry_is_noticed(store):
+    await commit(store, noise(1))
+    with closing(sqlite3.connect(store.path)) as db, db:
+        data = bytearray(db.execute("SELECT data FROM onceward_entries").fetchone()[0])
+        data[2000] ^= 1
+        db.execute("UPDATE onceward_entries SET data = ?", [data])
+    with pytest.raises(OncewardError, match=r"store\.damaged"):
+        await positions(store)
+
+
+async def test_a_stuck_rival_is_reported_while_reads_go_on(store, monkeypatch):
+    monkeypatch.setattr(sqlite, "BUSY_SECONDS", 0.02)
+    with closing(sqlite3.connect(store.path, isolation_level=None)) as rival:
+        rival.execute("BEGIN IMMEDIATE")
+        with pytest.raises(Unavailable, match="another process"):
+            await commit(store, noise(1))
+        assert await positions(store) == []
+
+
+async def test_two_hundred_runs_share_a_few_statements(store):
+    async def run(line):
+        await commit(store, take(line), Put(Row("run", line, b"1")))
+        await commit(store, Append(line, [entry(1)]), fence=(line, 1))
+        await commit(store, Put(Row("run", line, b"2", 1)), Release(), fence=(line, 1))
+
+    statements = await trace(store)
+    await asyncio.gather(*(run(f"line{n}") for n in range(200)))
+    assert len(statements) == 6 + 1 + 6
+
+
+async def test_no_query_scans_or_sorts_a_table(store):
+    statements = await trace(store)
+    await commit(store, take(), take("other"), Put(Row("run", "a", b"1")))
+    await commit(store, noise(1), fence=("line", 1))
+    await commit(store, Remove("run", "a"), Release(0), fence=("line", 1))
+    await store.claim("me", ["topic", "other"], 5, 10, SCOPE, ["busy"])
+    await store.held("")
+    await store.held("m")
+    await store.find(SCOPE, Query("run", prefix="a", limit=2))
+    await positions(store)
+    for filters in ({}, {"state": "s"}, {"parent": "p"}, {"parent": "p", "state": "s"}):
+        await store.find(SCOPE, Query("run", newest_first=True, past=(1, "a"), limit=5, **filters))
+    with closing(sqlite3.connect(store.path)) as db:
+        plans = [
+            " | ".join(step[3] for step in db.execute(f"EXPLAIN QUERY PLAN {sql}"))
+            for sql in statements
+        ]
+    assert [plan for plan in plans if re.search("SCAN onceward_(?!meta)|TEMP B-TREE", plan)] == []
+    indexes = [plan.split("onceward_rows_")[1].split()[0] for plan in plans[-4:]]
+    assert indexes == ["listed", "state", "parent", "parent"]
