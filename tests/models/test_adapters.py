@@ -175,6 +175,16 @@ async def test_a_server_without_schemas_is_asked_in_words(provider, bind, word):
     assert "The worst one." in provider.requests[-1].instructions
 
 
+async def test_a_schema_does_not_shut_out_tools_on_a_named_endpoint(provider, bind):
+    endpoints = {"lab": Endpoint(f"{provider.url}/v1", api_key_env="OPENAI_API_KEY")}
+    for tools in ([ADD], []):
+        request = ask(schema=Review.model_json_schema(), tools=tools)
+        await bind("lab:x", endpoints=endpoints).complete(request)
+    with_tools, without = provider.requests
+    assert with_tools.output_schema is None and "The worst one." in with_tools.instructions
+    assert without.output_schema
+
+
 @every
 async def test_images_and_documents_are_sent(provider, bind, word):
     media = [

@@ -37,6 +37,23 @@ def test_the_nearest_settings_are_found_from_below(tmp_path, encoding, newline):
 
 
 @pytest.mark.parametrize(
+    ("store", "anchored"),
+    [
+        ("sqlite:///runs.db", "sqlite:///{}/50%2525%3F/runs.db"),
+        ("sqlite:////var/runs.db", "sqlite:////var/runs.db"),
+        ("file:runs?fsync=off", "file://{}/50%2525%3F/runs?fsync=off"),
+        ("file:///var/runs", "file:///var/runs"),
+        ("postgresql://db/runs", "postgresql://db/runs"),
+    ],
+)
+def test_only_a_relative_store_is_taken_from_the_folder(tmp_path, store, anchored):
+    folder = tmp_path / "50%25?"
+    folder.mkdir()
+    (folder / "onceward.toml").write_text(f'store = "{store}"')
+    assert load_config(folder).store == anchored.format(tmp_path)
+
+
+@pytest.mark.parametrize(
     ("text", "told"),
     [
         ('modle = "x"', "Did you mean 'model'"),

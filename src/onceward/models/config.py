@@ -108,10 +108,13 @@ def _refuse_unknown(table: Any, shape: type[Struct], where: str, path: Path) -> 
 def _anchor(store: str, folder: Path) -> str:
     """The store's address, with a relative path taken from `folder`."""
     scheme, _, rest = store.partition(":")
+    # The folder's name becomes part of a URL, where these two characters mean something else.
+    base = Path(str(folder).replace("%", "%25").replace("?", "%3F"))
     if scheme.lower() == "sqlite" and rest.startswith("///") and rest[3:] not in ("", ":memory:"):
-        return f"sqlite:///{folder / Path(rest[3:]).expanduser()}"
-    if scheme.lower() == "file" and rest:
-        return f"file://{folder / Path(rest.removeprefix('//')).expanduser()}"
+        return f"sqlite:///{base / Path(rest[3:]).expanduser()}"
+    if scheme.lower() == "file" and rest and not rest.startswith("///"):
+        path = base / Path(rest.removeprefix("//")).expanduser()
+        return f"file:///{path.as_posix().lstrip('/')}"
     return store
 
 

@@ -92,6 +92,7 @@ class HostedModel(ABC):
         url = base_url or os.environ.get(self.url_env, "").strip() or self.default_url
         self.provider = url.rstrip("/")
         """The server's address, by which models share a rate limit."""
+        self._third_party = bool(base_url) and self.provider != self.default_url
         self._api_key = api_key
         self._key_env = api_key_env or (None if base_url else self.key_env)
         self._needs_key = bool(api_key_env) or self.provider == self.default_url
@@ -157,7 +158,10 @@ class HostedModel(ABC):
 
     def encode(self, request: Request, cap: int) -> bytes:
         """The request's body, with `cap` as its limit on output tokens."""
-        if request.output_schema and (schema := encode(request.output_schema)) in self._refused:
+        schema = encode(request.output_schema) if request.output_schema else None
+        # llama.cpp enforces a schema only on Chat Completions, and then allows no tool call.
+        doubtful = self._third_party and (request.tools or self.protocol != "openai-chat")
+        if schema and (doubtful or schema in self._refused):
             instructions = with_schema(request.instructions, schema)
             request = replace(request, instructions=instructions, output_schema=None)
         key = self._cache_key

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import ClassVar, Literal
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from onceward.models import openai_common as common
 from onceward.models import wire
@@ -86,6 +87,12 @@ class OpenAIModel(HostedModel):
     path = "/responses"
     reader = _ResponsesReader
     optional: ClassVar[dict[str, str]] = {"include": "[Ee]ncrypted.content.{0,8} not supported"}
+
+    async def complete(self, request: Request, on_text: OnText | None = None) -> Reply:
+        reply = await super().complete(request, on_text)
+        # llama.cpp calls a response completed even when the cap cut it short.
+        at_cap = self._third_party and reply.usage.output_tokens >= self._cap.first(request)
+        return replace(reply, stop="length") if at_cap and reply.stop == "end" else reply
 
     def body(self, request: Request, history: list[Raw], cap: int) -> Json:
         settings, schema = request.settings, request.output_schema

@@ -34,9 +34,11 @@ from onceward.records import Usage
 # What a provider attaches to a part and needs back, such as Gemini's thought signatures.
 _MARKS = ("id", "signature", "provider_name", "provider_details")
 _STOPS: dict[str, Literal["length", "refusal"]] = {"length": "length", "content_filter": "refusal"}
+_NAMES = {
+    "ModelQuotaExceededError": "insufficient_quota",
+    "ModelContextWindowExceededError": "context_length_exceeded",
+}
 _STATUSES = {
-    "ModelQuotaExceededError": 402,
-    "ModelContextWindowExceededError": 413,
     "ModelAuthenticationError": 401,
     "ModelNotFoundError": 404,
     "ModelRateLimitError": 429,
@@ -70,7 +72,7 @@ class PydanticAIModel:
             code, problem = "extra.missing", str(error)
         except (self._ai.UserError, ValueError) as error:
             code = "model.unknown" if "Unknown" in str(error) else "model.missing_key"
-            problem = str(error)
+            problem = str(error).partition("To try Pydantic AI")[0]
         raise ModelError(code, f"{self.id} is not ready: {failures.scrub(problem)}")
 
     async def aclose(self) -> None:
@@ -233,7 +235,7 @@ def _settings(request: Request, cap: int) -> Json:
     return present(
         max_tokens=cap,
         max_retries=0,
-        framing_announcement=False,
+        framing_announcement="never",
         temperature=settings.temperature,
         top_p=settings.top_p,
         seed=settings.seed,
@@ -252,5 +254,6 @@ def _refusal(error: Exception) -> Refused:
         getattr(error, "body", None) or f"{type(error).__name__}: {error}",
         getattr(error, "headers", None),
     )
+    refused.names += [name for kind, name in _NAMES.items() if kind in kinds]
     refused.retry_after = refused.retry_after or getattr(error, "retry_after", None)
     return refused
