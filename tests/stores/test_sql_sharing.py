@@ -257,5 +257,22 @@ async def test_a_full_postgres_is_reported(postgres_server, postgres_url, opened
     assert (await positions(store), await store.held("")) == ([1], [])
 
 
+async def test_a_new_postgres_finds_keys_through_primary_indexes(postgres_url, opened):
+    async def scans(db):
+        await db.begin()
+        await queries.lock_revisions(db, [(SCOPE, "run", "a"), (SCOPE, "run", "b")])
+        await queries.get(db, SCOPE, "run", "a")
+        await queries.delete(db, schema.ROWS, [(SCOPE, "run", "a"), (SCOPE, "run", "b")])
+        used = await db.fetch(
+            "SELECT relname FROM pg_class "
+            "WHERE relname LIKE 'onceward_rows%' AND pg_stat_get_xact_numscans(oid) > 0"
+        )
+        await db.end("COMMIT")
+        return [name for (name,) in used]
+
+    await opened(postgres_url)
+    assert await (await opened(postgres_url))._write(scans) == ["onceward_rows_pkey"]
+
+
 if __name__ == "__main__":
     asyncio.run(contend(*sys.argv[1:]))

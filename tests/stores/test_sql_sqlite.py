@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import re
 import sqlite3
@@ -10,6 +11,7 @@ from onceward.errors import OncewardError
 from onceward.stores import store_from
 from onceward.stores.protocol import Append, Put, Query, Release, Remove, Row, Unavailable
 from onceward.stores.sql import sqlite
+from onceward.stores.sql.packing import Packer
 from onceward.testing.contract.helpers import SCOPE, commit, entry, positions, take
 
 
@@ -102,6 +104,16 @@ async def test_a_flipped_bit_in_a_compressed_entry_is_noticed(store):
         db.execute("UPDATE onceward_entries SET data = ?", [data])
     with pytest.raises(OncewardError, match=r"store\.damaged"):
         await positions(store)
+
+
+def test_frames_of_format_one_stay_readable():
+    frame = bytes.fromhex(
+        "28b52ffd24ec4d030004055050564b48524936534c6c45356b734666584b636f70656e61693a6770742d3522"
+        "2c223739383835383236392e363936333534343330313231376165393132373336313465306662376466653831"
+        "227d0700095b00b15c1457ee4c965cbfec14b78a6a5f13730da70de650"
+    )
+    (found,) = Packer().unpack([(1, "run", "sent", frame)])
+    assert json.loads(found.data)["usage"]["input_tokens"] == 3012
 
 
 async def test_a_stuck_rival_is_reported_while_reads_go_on(store, monkeypatch):

@@ -29,7 +29,6 @@ class Connection(ABC):
     appends_in_one_statement: ClassVar[bool] = True
     """Whether a subquery of an insert can hold the fence until the insert commits."""
     announce: ClassVar[str] = "UPDATE onceward_meta SET wakes = wakes + 1"
-    unindexed_state: ClassVar[str] = "state"
     skip_locked = " FOR UPDATE SKIP LOCKED"
     clock = 0.0
 

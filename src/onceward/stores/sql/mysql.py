@@ -15,6 +15,7 @@ from onceward.errors import require
 from onceward.stores.protocol import MAX_NAME
 from onceward.stores.sql.connection import Args, Table, Values
 from onceward.stores.sql.remote import STALL_SECONDS, RemoteConnection, RemoteStore, invalid_url
+from onceward.stores.sql.schema import PARTIAL_INDEXES
 
 _NOW = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6)"
 _SCHEMA_LOCK = "CONCAT('onceward ', MD5(DATABASE()))"
@@ -38,13 +39,11 @@ def _code(error: Exception) -> int | None:
 
 
 class MysqlConnection(RemoteConnection):
-    column_types: ClassVar = {
+    column_types: ClassVar = dict.fromkeys(PARTIAL_INDEXES, "") | {
         "name": f"VARBINARY({4 * MAX_NAME}) NOT NULL",
         "digest": "BINARY(16) NOT NULL",
         "blob": "MEDIUMBLOB NOT NULL",
         "table": " ENGINE = InnoDB ROW_FORMAT = DYNAMIC",
-        "only_due": "",
-        "only_held": "",
     }
     has_meta = (
         "SELECT 1 FROM information_schema.tables "

@@ -11,8 +11,23 @@ from onceward.errors import OncewardError
 from onceward.stores.protocol import Entry
 from onceward.stores.sql.connection import Values
 
-_WORTH_COMPRESSING = 256
+_WORTH_COMPRESSING = 128
 _FRAME = zstandard.FRAME_HEADER[0]  # "(", which starts no JSON value.
+# Phrases that recur in entries, which one entry is too short to repeat. Stored frames point into
+# these bytes, so they are part of the format: never edit them.
+_PHRASES = (
+    b'{"format":1,"created_at":,"version":"{"type":"log","text":"","spec":"","idempotency_key":"'
+    b'","error":{"message":"","handled":true,"intent":,"gate":"","why":"","records":['
+    b'{"role":"user","content":"{"type":"result","call_id":"","is_error":true'
+    b'{"type":"reasoning","model":"","block":{"signature":"","encrypted_content":"'
+    b'","value":{"parts":[{"type":"text","text":"}],"stop":"end",'
+    b'","value":{"parts":[{"type":"call","id":"call_","name":"","arguments":"{\\"'
+    b'}"}],"usage":{"requests":1,"input_tokens":0,"output_tokens":0,"cache_read_tokens":0,'
+    b'"cache_write_tokens":0,"usd":0.0,"unpriced":1}},"seconds":0.000'
+    b',"kind":"model","effect":"read","token":,"kind":"tool","effect":"idempotent","history":'
+    b',"code":"","arguments":{"},"value":"","task":"","label":"","phase":"'
+    b'{"key":"","name":"","at":1'
+)
 
 
 @lru_cache(maxsize=1024)
@@ -25,8 +40,9 @@ class Packer:
     """Holds zstd's contexts, which only one thread may use."""
 
     def __init__(self) -> None:
-        self._compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
-        self._decompress = zstandard.ZstdDecompressor().decompress
+        phrases = zstandard.ZstdCompressionDict(_PHRASES, zstandard.DICT_TYPE_RAWCONTENT)
+        self._compress = zstandard.ZstdCompressor(1, phrases, write_checksum=True).compress
+        self._decompress = zstandard.ZstdDecompressor(phrases).decompress
 
     def pack(self, data: bytes) -> bytes:
         if len(data) < _WORTH_COMPRESSING:

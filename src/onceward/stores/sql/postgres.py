@@ -22,6 +22,10 @@ _CHANNEL = "onceward"
 _SCHEMA_LOCK = int.from_bytes(b"onceward")
 _NOW = "date_part('epoch', now())"
 _TYPES = {"text": "text", "bytes": "bytea", "int": "bigint", "float": "float8", "due": "float8"}
+# A prepared plan is kept while its table grows, so it must not be one that suits a small table.
+_LASTING_PLANS = "SET jit = off" + "".join(
+    f"; SET enable_{plan} = off" for plan in ("seqscan", "bitmapscan", "hashjoin", "mergejoin")
+)
 _RACES = ("23505", "40001", "40P01")
 # By SQLSTATE, or by its first two characters.
 _TROUBLES = {
@@ -133,7 +137,14 @@ class PostgresStore(RemoteStore):
                 self._pooled = backend != probe.get_server_pid()
             finally:
                 probe.terminate()
-        return PostgresConnection(await self._open_connection(prepare=not self._pooled))
+        db = PostgresConnection(await self._open_connection(prepare=not self._pooled))
+        if not self._pooled:
+            try:
+                await db.execute(_LASTING_PLANS)
+            except BaseException:
+                db.abort()
+                raise
+        return db
 
     async def _open_connection(self, prepare: bool) -> Any:
         try:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from onceward.stores.protocol import MAX_NAME, Drop, Lease, Query, Row
 from onceward.stores.sql.connection import Args, Connection, Table, Values
-from onceward.stores.sql.schema import ENTRIES, LEASES, ROWS
+from onceward.stores.sql.schema import BY_PARENT, BY_STATE, ENTRIES, LEASES, LISTED, ROWS
 from onceward.stores.state import RowId
 
 # A statement stays under SQLite's 32,766 parameters and, escaped, MariaDB's 16 MiB packet.
@@ -119,22 +119,25 @@ async def get(db: Connection, scope: str, kind: str, key: str) -> Row | None:
 
 async def find(db: Connection, scope: str, query: Query) -> list[Row]:
     args: Args = []
-    # A parent has few rows and a state may have most, so the parent's index is the one to use.
-    state = "state" if query.parent is None else db.unindexed_state
     wanted = {
         "scope": scope,
         "kind": query.kind,
         "parent": query.parent,
-        state: query.state,
+        "state": query.state,
         "topic": query.topic,
     }
     terms = [f"{name} = {db.bind(args, v)}" for name, v in wanted.items() if v is not None]
     if query.past is not None:
         terms.append(db.past(args, "<" if query.newest_first else ">", *query.past))
     order = "sort_at DESC, name DESC" if query.newest_first else "sort_at, name"
+    # The last term chooses the index. A parent has few rows, and a state may have most.
     if query.prefix is not None:
         terms.append(_starts(db, args, "name", query.prefix))
         order = "name"
+    elif query.parent is not None:
+        terms.append(BY_PARENT)
+    else:
+        terms.append(LISTED if query.state is None else BY_STATE)
     sql = f"SELECT {_ROW} FROM onceward_rows WHERE {' AND '.join(terms)} ORDER BY {order}"
     if query.limit is not None:
         sql += f" LIMIT {db.bind(args, _bound(query.limit))}"

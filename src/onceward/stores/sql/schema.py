@@ -37,9 +37,12 @@ MIGRATIONS: list[list[str]] = [
             rev BIGINT NOT NULL, sort_at DOUBLE PRECISION NOT NULL, scope {name}, kind {name},
             name {name}, parent {name}, state {name}, topic {name}, data {blob},
             PRIMARY KEY (scope, kind, name)){table}""",
-        "CREATE INDEX onceward_rows_listed ON onceward_rows (scope, kind, sort_at, name)",
-        "CREATE INDEX onceward_rows_parent ON onceward_rows (scope, kind, parent, sort_at, name)",
-        "CREATE INDEX onceward_rows_state ON onceward_rows (scope, kind, state, sort_at, name)",
+        """CREATE INDEX onceward_rows_listed
+            ON onceward_rows (scope, kind, sort_at, name){only_listed}""",
+        """CREATE INDEX onceward_rows_parent
+            ON onceward_rows (scope, kind, parent, sort_at, name){only_parent}""",
+        """CREATE INDEX onceward_rows_state
+            ON onceward_rows (scope, kind, state, sort_at, name){only_state}""",
         """CREATE TABLE IF NOT EXISTS onceward_leases (
             epoch BIGINT NOT NULL, signals BIGINT NOT NULL, attempts BIGINT NOT NULL,
             due DOUBLE PRECISION, scope {name}, line {name}, topic {name}, holder {name},
@@ -48,7 +51,16 @@ MIGRATIONS: list[list[str]] = [
         "CREATE INDEX onceward_leases_held ON onceward_leases (holder){only_held}",
     ],
 ]
-PARTIAL_INDEXES = {"only_due": " WHERE due IS NOT NULL", "only_held": " WHERE holder > ''"}
+# Each of these holds for every row, and admits to an index only the queries that repeat it. Until
+# it has statistics, PostgreSQL would otherwise read a whole listing to find one key.
+LISTED, BY_PARENT, BY_STATE = "rev <> 0", "rev <> -1", "rev <> -2"
+PARTIAL_INDEXES = {
+    "only_due": " WHERE due IS NOT NULL",
+    "only_held": " WHERE holder > ''",
+    "only_listed": f" WHERE {LISTED}",
+    "only_parent": f" WHERE {BY_PARENT}",
+    "only_state": f" WHERE {BY_STATE}",
+}
 
 
 async def stored_format(db: Connection) -> int:

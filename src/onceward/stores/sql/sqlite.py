@@ -45,7 +45,6 @@ class SqliteConnection(Connection):
         "table": "",
     }
     has_meta = "SELECT 1 FROM sqlite_master WHERE name = 'onceward_meta'"
-    unindexed_state = "+state"
     skip_locked = ""
 
     def __init__(self, path: Path | str) -> None:
