@@ -1,1 +1,58 @@
-"""Onceward."""
+"""Durable multi-agent LLM workflows in plain async Python."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onceward.agents.definition import Agent as Agent
+    from onceward.agents.definition import TaskFailed as TaskFailed
+    from onceward.agents.definition import TaskResult as TaskResult
+    from onceward.agents.tools import Tool as Tool
+    from onceward.agents.tools import tool as tool
+    from onceward.engine import Engine as Engine
+    from onceward.errors import Denied as Denied
+    from onceward.errors import OncewardError as OncewardError
+    from onceward.journal.live import idempotency_key as idempotency_key
+    from onceward.journal.steps import Step as Step
+    from onceward.journal.steps import step as step
+    from onceward.models.protocol import Media as Media
+    from onceward.models.protocol import Settings as Settings
+    from onceward.records import Budget as Budget
+    from onceward.records import Decision as Decision
+    from onceward.records import Event as Event
+    from onceward.records import Failure as Failure
+    from onceward.records import Gate as Gate
+    from onceward.records import Preview as Preview
+    from onceward.records import Run as Run
+    from onceward.records import Usage as Usage
+    from onceward.workflows.context import Context as Context
+    from onceward.workflows.definition import Workflow as Workflow
+    from onceward.workflows.definition import workflow as workflow
+
+# Loaded on first use, so that `onceward --help` does not pay for the engine.
+_HOMES = {
+    "agents.definition": ("Agent", "TaskFailed", "TaskResult"),
+    "agents.tools": ("Tool", "tool"),
+    "engine": ("Engine",),
+    "errors": ("Denied", "OncewardError"),
+    "journal.live": ("idempotency_key",),
+    "journal.steps": ("Step", "step"),
+    "models.protocol": ("Media", "Settings"),
+    "records": ("Budget", "Decision", "Event", "Failure", "Gate", "Preview", "Run", "Usage"),
+    "workflows.context": ("Context",),
+    "workflows.definition": ("Workflow", "workflow"),
+}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                value = getattr(importlib.import_module(f"onceward.{home}"), name)
+                globals()[name] = value
+                return value
+        raise AttributeError(f"module 'onceward' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

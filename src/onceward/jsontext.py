@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import msgspec
 
@@ -26,11 +26,13 @@ def dumps(value: object) -> bytes:
         return json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()
 
 
-def loads(data: bytes, shape: type[T] | Any = Any) -> T:
+@overload
+def loads(data: bytes, shape: type[T]) -> T: ...
+@overload
+def loads(data: bytes, shape: Any = Any) -> Any: ...
+def loads(data: bytes, shape: Any = Any) -> Any:
     """Decode what `dumps` wrote, as `shape`. Raises `ValueError` when it does not fit."""
-    value: T
     try:
-        value = _decoder(shape).decode(data)
+        return _decoder(shape).decode(data)
     except msgspec.DecodeError:
-        value = msgspec.convert(json.loads(data), shape)
-    return value
+        return msgspec.convert(json.loads(data), shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, get_args
 
 from msgspec import Struct
 
@@ -15,6 +15,7 @@ Status = Literal[
 GateKind = Literal["approval", "question", "in_doubt", "repeat", "budget"]
 Verdict = Literal["approve", "deny", "answer", "reuse"]
 
+STATUSES: tuple[Status, ...] = get_args(Status)
 UNFINISHED: frozenset[Status] = frozenset({"queued", "running", "parked"})
 ENDED: frozenset[Status] = frozenset({"completed", "failed", "cancelled"})
 
@@ -87,6 +88,8 @@ class Earlier(Struct, frozen=True):
     arguments: dict[str, Any]
     outcome: Literal["returned", "failed", "unknown"]
     result: Any = None
+    counterpart: bool = False
+    """Whether it had the same arguments, or was the tool's only execution in the same branch."""
 
 
 class Gate(Struct, frozen=True, kw_only=True):

@@ -1,1 +1,1 @@
-"""agents"""
+"""Agents: a loop of journaled model turns and tool calls."""

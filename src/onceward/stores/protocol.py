@@ -59,6 +59,8 @@ class Query(Struct, frozen=True):
     past: tuple[float, str] | None = None
     """Only rows that come strictly after this `(at, key)` in the order asked for."""
     limit: int | None = None
+    prefix: str | None = None
+    """Only keys that start so, found through the key's index; they may come in any order."""
 
 
 class Lease(Struct, frozen=True, gc=False):

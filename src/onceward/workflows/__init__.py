@@ -1,1 +1,1 @@
-"""workflows"""
+"""Workflows: their definitions, their `Context` and their branches."""

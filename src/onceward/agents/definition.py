@@ -1,0 +1,111 @@
+"""`Agent`, and what a task gives back."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
+
+from msgspec import Struct
+
+from onceward.agents.tools import Toolset, Usable
+from onceward.errors import OncewardError, suggest
+from onceward.journal.calls import in_workflow
+from onceward.models.protocol import Media, Model, Settings
+from onceward.records import Failure, Usage
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+Prompt = str | Sequence[str | Media]
+
+LOADED: dict[str, Agent[Any]] = {}
+"""The newest definition of each name."""
+
+
+class Options(TypedDict, total=False):
+    instructions: str
+    model: str | Model | None
+    tools: Sequence[Usable | Toolset]
+    settings: Settings | dict[str, Any]
+    max_turns: int
+    timeout: float | None
+    output_retries: int
+
+
+class Agent(Generic[T_co]):
+    """A task's options under a name. `output` is a type, or a JSON Schema as a dict."""
+
+    instructions = ""
+    model: str | Model | None = None
+    tools: Sequence[Usable | Toolset] = ()
+    output: Any = str
+    settings: Settings = Settings()
+    max_turns = 50
+    timeout: float | None = None
+    output_retries = 2
+
+    @overload
+    def __init__(self: Agent[str], name: str, **options: Unpack[Options]) -> None: ...
+    @overload
+    def __init__(self: Agent[T], name: str, *, output: type[T], **options: Unpack[Options]): ...
+    @overload
+    def __init__(self: Agent[Any], name: str, *, output: Any, **options: Unpack[Options]): ...
+    def __init__(self, name: str, **options: Any) -> None:
+        self.name = name
+        self._configure(options)
+        if name and not in_workflow():
+            LOADED[name] = self
+
+    def using(self, **options: Any) -> Agent[Any]:
+        """A copy with some options replaced."""
+        if not options:
+            return self
+        agent = copy.copy(self)
+        agent._configure(options)
+        return agent
+
+    def _configure(self, options: dict[str, Any]) -> None:
+        known = {"output", *Options.__annotations__}
+        for name, value in options.items():
+            if name not in known:
+                raise OncewardError(
+                    "agent.invalid", f"An agent has no option {name!r}.{suggest(name, known)}"
+                )
+            if name == "settings" and isinstance(value, dict):
+                value = _settings(value)
+            if value is not None or name == "timeout":
+                setattr(self, name, value)
+        if self.max_turns < 1:
+            raise OncewardError("agent.invalid", "max_turns must be at least 1.")
+
+    def __repr__(self) -> str:
+        return f"Agent({self.name!r})"
+
+
+def _settings(values: dict[str, Any]) -> Settings:
+    import msgspec
+
+    try:
+        return msgspec.convert(values, Settings)
+    except msgspec.ValidationError as error:
+        unknown = next((name for name in values if name not in Settings.__struct_fields__), "")
+        hint = suggest(unknown, Settings.__struct_fields__)
+        raise OncewardError("agent.invalid", f"Bad settings: {error}.{hint}") from None
+
+
+class TaskResult(Struct, Generic[T_co], frozen=True):
+    output: T_co
+    task_id: str
+    session_id: str
+    usage: Usage
+    """What its replies cost when they were made, whether or not this run paid."""
+    error: Failure | None = None
+
+
+class TaskFailed(OncewardError):
+    """An agent could not finish. `result` has its ids and usage, and the `error`."""
+
+    def __init__(self, result: TaskResult[None]) -> None:
+        assert result.error
+        super().__init__(result.error.code, result.error.message)
+        self.result = result

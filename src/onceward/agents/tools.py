@@ -1,0 +1,137 @@
+"""`@tool`: a step that a model can call too."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, ParamSpec, Protocol, TypeVar, overload, runtime_checkable
+
+from onceward.errors import OncewardError
+from onceward.journal.entries import Record
+from onceward.journal.steps import Approval, Step, StepCall
+from onceward.jsontext import dumps
+from onceward.models.protocol import ToolSpec
+from onceward.records import Effect
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+LOADED: dict[str, Tool[..., Any]] = {}
+"""The newest tool of each name, so that another process can go on with a stored task."""
+
+
+class BadArguments(Exception):
+    """The model's arguments do not fit. Nothing ran, and the model is told why."""
+
+
+@runtime_checkable
+class Usable(Protocol):
+    """What the agent loop needs of a tool."""
+
+    @property
+    def spec(self) -> ToolSpec: ...
+
+    async def use(self, arguments: Any, slots: asyncio.Semaphore) -> tuple[str, bool]:
+        """On the workflow's loop: the text for the model, and whether it is an error."""
+
+
+@runtime_checkable
+class Toolset(Protocol):
+    async def tools(self) -> Sequence[Usable]:
+        """Called on the workflow's loop as each task starts, so it may make journaled calls."""
+
+
+class Tool(Step[P, T]):
+    """Its schema comes from the signature, and its description from the docstring."""
+
+    @functools.cached_property
+    def spec(self) -> ToolSpec:
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
+            raise OncewardError(
+                "tool.invalid",
+                f"Providers refuse the tool name {self.name!r}. "
+                "Give it name= with at most 64 ASCII letters, digits, '_' or '-'.",
+            )
+        description, schema = inspect.getdoc(self.function) or "", self.signature.schema
+        if "\n" in description:
+            import docstring_parser
+
+            parsed = docstring_parser.parse(description)
+            description = (parsed.description or "").strip()
+            properties = {name: dict(item) for name, item in schema["properties"].items()}
+            for parameter in parsed.params:
+                if parameter.arg_name in properties and parameter.description:
+                    properties[parameter.arg_name].setdefault("description", parameter.description)
+            schema = {**schema, "properties": properties}
+        return ToolSpec(self.name, description, schema)
+
+    async def use(self, arguments: Any, slots: asyncio.Semaphore) -> tuple[str, bool]:
+        try:
+            call = ToolUse(self, self.decode_arguments(arguments), slots)
+        except (ValueError, OncewardError) as error:
+            raise BadArguments(str(error)) from None
+        outcome: tuple[str, bool] = await call.run()
+        return outcome
+
+
+class ToolUse(StepCall):
+    """A model's call of a tool. An exception is a result, for the model to read."""
+
+    kind = "tool"
+    hands_over_errors = True
+
+    def __init__(self, tool: Step[..., Any], values: dict[str, Any], slots: asyncio.Semaphore):
+        super().__init__(tool, values)
+        self._slots = slots
+
+    async def attempt(self) -> Any:
+        async with self._slots:
+            return await super().attempt()
+
+    def decode(self, record: Record) -> tuple[str, bool]:
+        return result_text(record), False
+
+    def throw(self, record: Record) -> Any:
+        return (result_text(record), True) if record.handled else super().throw(record)
+
+
+def result_text(record: Record) -> str:
+    """What the model reads."""
+    value = str(record.error) if record.error else record.value
+    text = value if isinstance(value, str) else dumps(value).decode()
+    if record.edited is None:
+        return text
+    return f"[By a person's decision, this ran with: {dumps(record.edited).decode()}]\n{text}"
+
+
+class ToolDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Awaitable[T]], /) -> Tool[P, T]: ...
+    @overload
+    def __call__(self, function: Callable[P, T], /) -> Tool[P, T]: ...
+
+
+@overload
+def tool(function: Callable[P, Awaitable[T]], /) -> Tool[P, T]: ...
+@overload
+def tool(function: Callable[P, T], /) -> Tool[P, T]: ...
+@overload
+def tool(
+    *,
+    effect: Effect = "once",
+    approval: Approval = False,
+    retries: int = 0,
+    timeout: float | None = None,
+    name: str | None = None,
+) -> ToolDecorator: ...
+def tool(function: Any = None, /, **options: Any) -> Any:
+    """Make a function a step that can also be given to an agent."""
+    if function is None:
+        return functools.partial(tool, **options)
+    made: Tool[..., Any] = Tool(function, **options)
+    if not made.is_closure:
+        LOADED[made.name] = made
+    return made

@@ -1,0 +1,338 @@
+"""The `Engine`'s public methods."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import os
+from collections.abc import Sequence
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
+
+from onceward.agents.definition import Agent, Prompt
+from onceward.clock import Clock
+from onceward.engine.host import Host
+from onceward.engine.lines import Lines, Revision
+from onceward.engine.views import views
+from onceward.engine.worker import Worker
+from onceward.errors import OncewardError, suggest
+from onceward.journal.gates import GATE, decide, gate_of
+from onceward.journal.owner import Observer, Timing
+from onceward.journal.runs import RUN, RunRow, find_row, run_of
+from onceward.models.config import Config, load_config
+from onceward.models.protocol import Model
+from onceward.records import STATUSES, Budget, Decision, Gate, Preview, Run, Status, Verdict
+from onceward.stores import store_from
+from onceward.stores.protocol import MAX_NAME, Conflict, Query, Store
+from onceward.workflows.context import TaskOptions, split_task
+from onceward.workflows.programs import Invocation, Program, as_invocation
+from onceward.workflows.task import task_invocation
+
+T = TypeVar("T")
+RunRef = Run[Any] | str
+GateRef = Gate | str
+
+
+class Engine:
+    """Runs workflows on a store, within one scope. Use it with `async with`.
+
+    `store` and `model` default to `ONCEWARD_STORE` and `ONCEWARD_MODEL`, and then to
+    `onceward.toml`. `lease`, `append_timeout` and `park_after` are seconds.
+    """
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] | Store | None = None,
+        *,
+        model: str | Model | None = None,
+        scope: str = "default",
+        owner: str = "default",
+        on_event: Observer | None = None,
+        config: Config | None = None,
+        clock: Clock | None = None,
+        lease: float = 30.0,
+        append_timeout: float = 30.0,
+        park_after: float = 60.0,
+    ) -> None:
+        config = config or load_config()
+        if store is None or isinstance(store, str | os.PathLike):
+            store = store_from(store or os.environ.get("ONCEWARD_STORE") or config.store)
+        model = model or os.environ.get("ONCEWARD_MODEL") or None
+        timing = Timing(lease, append_timeout, park_after)
+        self.host = Host(store, config, model, clock or Clock(), timing)
+        self.scope, self.owner = _name("scope", scope), _name("owner", owner)
+        if on_event:
+            self.host.observers.append(on_event)
+
+    async def __aenter__(self) -> Self:
+        await self.host.open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Runs still in hand go back to the queue, with everything that they recorded."""
+        await self.host.close()
+
+    def scoped(self, scope: str, owner: str | None = None) -> Self:
+        """This engine as another tenant sees it. It shares the connections, and needs no `with`."""
+        view = copy.copy(self)
+        view.scope, view.owner = _name("scope", scope), _name("owner", owner or self.owner)
+        return view
+
+    @property
+    def store(self) -> Store:
+        if not self.host.is_open:
+            raise OncewardError("engine.closed", "Use the engine inside: async with Engine(...)")
+        return self.host.store
+
+    @property
+    def lines(self) -> Lines:
+        self.store  # noqa: B018
+        return Lines(self.host, self.scope)
+
+    async def run(
+        self,
+        invocation: Invocation[T],
+        *,
+        budget: Budget | None = None,
+        timeout: float | None = None,
+        idempotency_key: str | None = None,
+    ) -> Run[T]:
+        """Execute a workflow here, and return when it ends or parks."""
+        lines, program = self.lines, as_invocation(invocation).program
+        if model := self.host.model or self.host.config.model:
+            self.host.catalog.resolve(model).check()
+        run = lines.new_run(invocation, self.owner, budget, timeout, idempotency_key)
+        while not (known := None if idempotency_key is None else await lines.existing(run)):
+            with contextlib.suppress(Conflict):
+                return await self._outcome(lines.begin(run, program), program)
+        return await self.recover(known.id)
+
+    async def start(
+        self,
+        invocation: Invocation[T],
+        *,
+        budget: Budget | None = None,
+        timeout: float | None = None,
+        idempotency_key: str | None = None,
+    ) -> Run[T]:
+        """Commit a run for any worker to execute, and return at once."""
+        lines = self.lines
+        run = lines.new_run(as_invocation(invocation), self.owner, budget, timeout, idempotency_key)
+        if run.model:
+            self.host.catalog.resolve(self.host.model or run.model)
+        while not (known := None if idempotency_key is None else await lines.existing(run)):
+            with contextlib.suppress(Conflict):
+                await lines.enqueue(run)
+                return await self._view(run)
+        return await self._view(known)
+
+    @overload
+    async def task(self, prompt: Prompt, /, **options: Unpack[TaskOptions]) -> Run[str]: ...
+    @overload
+    async def task(
+        self, prompt: Prompt, /, *, output: type[T], **options: Unpack[TaskOptions]
+    ) -> Run[T]: ...
+    @overload
+    async def task(
+        self, agent: Agent[T], prompt: Prompt, /, **options: Unpack[TaskOptions]
+    ) -> Run[T]: ...
+    @overload
+    async def task(self, first: Any, second: Any = None, /, **options: Any) -> Run[Any]: ...
+    async def task(self, first: Any, second: Any = None, /, **options: Any) -> Run[Any]:
+        """Run one agent, with the options of `ctx.agent`. The run's output is the agent's."""
+        key = options.pop("idempotency_key", None)
+        invocation = task_invocation(*split_task(first, second, options))
+        return await self.run(invocation, idempotency_key=key)
+
+    @overload
+    async def resume(
+        self,
+        run: Run[T] | str,
+        *,
+        dry_run: Literal[False] = False,
+        recheck: bool = False,
+        redo: str | Sequence[str] = (),
+        args: dict[str, Any] | None = None,
+        budget: Budget | None = None,
+        workflow: Program[Any] | None = None,
+    ) -> Run[T]: ...
+    @overload
+    async def resume(
+        self,
+        run: RunRef,
+        *,
+        dry_run: Literal[True],
+        recheck: bool = False,
+        redo: str | Sequence[str] = (),
+        args: dict[str, Any] | None = None,
+        budget: Budget | None = None,
+        workflow: Program[Any] | None = None,
+    ) -> Preview: ...
+    async def resume(
+        self,
+        run: RunRef,
+        *,
+        dry_run: bool = False,
+        recheck: bool = False,
+        redo: str | Sequence[str] = (),
+        args: dict[str, Any] | None = None,
+        budget: Budget | None = None,
+        workflow: Program[Any] | None = None,
+    ) -> Run[Any] | Preview:
+        """Go on from the newest run of `run`'s line, as a new run, following any edits.
+
+        `args` replaces the arguments that it names, as JSON data. `workflow` stands in for the
+        loaded workflow of the run's name.
+        """
+        labels = [redo] if isinstance(redo, str) else list(redo)
+        revision = Revision(args, recheck, labels, budget, workflow)
+        line = (await self._row(run)).line
+        if dry_run:
+            return await self.lines.preview(line, revision)
+        return await self._outcome(self.lines.resume(line, revision), workflow)
+
+    async def recover(self, run: Run[T] | str) -> Run[T]:
+        """Go on with an unfinished run under its own id, as a worker would, until it ends or parks.
+
+        If another process has it, this waits for that one.
+        """
+        line = (await self._row(run)).line
+        while True:
+            if task := await asyncio.shield(self.lines.recover(line)):
+                return await self._view(await asyncio.shield(task))
+            found = await self._newest(line)
+            if found.status not in ("queued", "running", "parked"):
+                return await self._view(found)
+            await asyncio.sleep(0.05)
+
+    async def wait(self, run: Run[T] | str, timeout: float | None = None) -> Run[T]:
+        """Wait until the newest run of the line has ended, or has parked with nothing due."""
+        line, pause = (await self._row(run)).line, 0.002
+        async with asyncio.timeout(timeout):
+            while True:
+                lease, found = await self.lines.lease(line), await self._newest(line)
+                due = lease and (lease.holder or (lease.due_in is not None and lease.due_in <= 0))
+                if found.status not in ("queued", "running") and not (
+                    found.status == "parked" and due
+                ):
+                    return await self._view(found)
+                await asyncio.sleep(pause)
+                pause = min(pause * 1.5, 0.25)
+
+    async def cancel(self, run: Run[T] | str) -> Run[T]:
+        """Stop the newest run of the line, and wait for its `finally` blocks."""
+        line = (await self._row(run)).line
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.host.timing.cancel_grace + 5):
+                while True:
+                    await self.lines.cancel(line, self.owner)
+                    if (await self._newest(line)).status not in ("queued", "running", "parked"):
+                        break
+                    await asyncio.sleep(0.05)
+        return await self._view(await self._newest(line))
+
+    async def get(self, run: Run[T] | str, *, raw: bool = False) -> Run[T]:
+        """A run, by its id or the start of it. With `raw`, its output stays JSON data."""
+        row = await (await self._row(run)).fill(self.store, self.scope)
+        return (await views(self.store, self.scope, [row], raw=raw))[0]
+
+    async def runs(
+        self,
+        *,
+        status: Status | None = None,
+        workflow: str | None = None,
+        line: str | None = None,
+        before: RunRef | None = None,
+        limit: int | None = 100,
+        raw: bool = False,
+    ) -> list[Run[Any]]:
+        """Runs, newest first. For the next page, pass the last one as `before`."""
+        if status is not None and status not in STATUSES:
+            raise OncewardError(
+                "run.invalid", f"There is no status {status!r}.{suggest(status, STATUSES)}"
+            )
+        last = await self._row(before) if before else None
+        past = (last.created_at, last.id) if last else None
+        query = Query(RUN, line, status, workflow, newest_first=True, past=past, limit=limit)
+        rows = [run_of(row) for row in await self.store.find(self.scope, query)]
+        for row in rows:
+            await row.fill(self.store, self.scope)
+        return await views(self.store, self.scope, rows, raw=raw)
+
+    async def gates(self, run: RunRef | None = None, *, limit: int | None = None) -> list[Gate]:
+        """The open gates of the scope, or of one run's line, oldest first."""
+        line = (await self._row(run)).line if run else None
+        query = Query(GATE, parent=line, state="open", limit=limit)
+        return [gate_of(row) for row in await self.store.find(self.scope, query)]
+
+    async def gate(self, gate: GateRef) -> Gate:
+        """A gate in any state, with its decision."""
+        return gate_of(await find_row(self.store, self.scope, GATE, _id(gate)))
+
+    async def approve(
+        self,
+        gate: GateRef,
+        args: dict[str, Any] | None = None,
+        *,
+        whole_tool: bool = False,
+        by: str | None = None,
+    ) -> Gate:
+        """Let the call run. `args` replaces the arguments that it names."""
+        return await self._decide(gate, "approve", by, arguments=args, whole_tool=whole_tool)
+
+    async def deny(
+        self, gate: GateRef, reason: str = "", *, whole_tool: bool = False, by: str | None = None
+    ) -> Gate:
+        """Refuse the call. A model is told the reason; a workflow gets `Denied`."""
+        return await self._decide(gate, "deny", by, reason=reason, whole_tool=whole_tool)
+
+    async def answer(self, gate: GateRef, value: Any, *, by: str | None = None) -> Gate:
+        """Answer a question, supply the result of a call in doubt, or raise a budget."""
+        return await self._decide(gate, "answer", by, value=value)
+
+    async def reuse(
+        self, gate: GateRef, *, whole_tool: bool = False, by: str | None = None
+    ) -> Gate:
+        """At a `repeat` gate: take the earlier execution's result, and run nothing."""
+        return await self._decide(gate, "reuse", by, whole_tool=whole_tool)
+
+    async def work(
+        self, *, scope: str | None = None, concurrency: int = 100, until_idle: bool = False
+    ) -> None:
+        """Execute queued, woken and abandoned runs of the workflows that this process has loaded.
+
+        It serves every scope, unless it or the engine was given one.
+        """
+        self.store  # noqa: B018
+        scope = scope or (None if self.scope == "default" else self.scope)
+        await Worker(self.host, scope, concurrency).work(until_idle)
+
+    async def _decide(self, gate: GateRef, verdict: Verdict, by: str | None, **fields: Any) -> Gate:
+        decision = Decision(verdict, by or self.owner, self.host.clock.now(), **fields)
+        return await decide(self.store, self.scope, _id(gate), decision)
+
+    async def _row(self, run: RunRef) -> RunRow:
+        return run_of(await find_row(self.store, self.scope, RUN, _id(run)))
+
+    async def _newest(self, line: str) -> RunRow:
+        return await self.lines.head(line) or await self._row(line)
+
+    async def _view(self, run: RunRow, program: Program[Any] | None = None) -> Run[Any]:
+        return (await views(self.host.store, self.scope, [run], program=program))[0]
+
+    async def _outcome(self, launching: Any, program: Program[Any] | None) -> Run[Any]:
+        # Shielded, so that a caller who goes away leaves the run going.
+        task = await asyncio.shield(launching)
+        return await self._view(await asyncio.shield(task), program)
+
+
+def _id(item: Any) -> str:
+    return str(getattr(item, "id", item)).strip()
+
+
+def _name(what: str, value: str) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_NAME or not value.isprintable():
+        raise OncewardError(
+            f"{what}.invalid", f"A {what} is 1 to {MAX_NAME} printable characters: {value!r:.80}."
+        )
+    return value

@@ -1,0 +1,197 @@
+"""The journal's format: the kinds of entry, and the splitting of large ones."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from onceward.errors import OncewardError, clamp
+from onceward.journal.thrown import Thrown
+from onceward.jsontext import dumps, loads
+from onceward.records import Usage
+from onceward.stores.protocol import GAP, Entry
+
+FORMAT = 1
+CHUNK_BYTES = 3 * 1024 * 1024
+MAX_VALUE_BYTES = 64 * 1024 * 1024
+
+
+class Begin(Struct):
+    """A run's first entry."""
+
+    format: int
+    created_at: float
+    version: str
+    """A hash of the workflow's code and arguments."""
+
+
+class Record(Struct, omit_defaults=True):
+    """How a call came out."""
+
+    key: str
+    name: str
+    at: float
+    kind: str = "step"
+    effect: str = "once"
+    history: int = 0
+    token: int = 0
+    """What receiving it adds to a branch's history."""
+    code: str = ""
+    arguments: Any = None
+    value: Any = None
+    error: Thrown | None = None
+    handled: bool = False
+    """The error is a result and not a failure: a denial, or one handed to the model."""
+    lost: bool = False
+    """The value was too large to keep."""
+    edited: dict[str, Any] | None = None
+    intent: int = 0
+    gate: str = ""
+    usage: Usage | None = None
+    seconds: float = 0.0
+    task: str = ""
+    label: str = ""
+    phase: str = ""
+    why: str = ""
+    # The rest is set by the ledger and never stored.
+    seq: int = 0
+    run: Any = None
+    rank: Any = None
+    void: bool = False
+    taken: bool = False
+    failed: bool = False
+
+
+class Intent(Struct, omit_defaults=True):
+    """A `once` effect is about to start. Each intent counts as one execution."""
+
+    key: str
+    name: str
+    spec: str
+    arguments: Any
+    idempotency_key: str
+    at: float
+    history: int = 0
+    edited: dict[str, Any] | None = None
+    repeats: int = 0
+    """The execution that this one knowingly repeats, and from now on stands for."""
+    # The rest is set by the ledger and never stored.
+    seq: int = 0
+    run_id: str = ""
+    record: Record | None = None
+
+
+class Reused(Struct):
+    """Earlier runs' records, in the order released, following this run's record at `after`."""
+
+    after: int
+    records: list[int]
+
+
+class Marked(Struct):
+    """Records that an effect overtook ("void"), or timers that failed a branch ("expired")."""
+
+    records: list[int]
+
+
+class Timer(Struct):
+    key: str
+    history: int
+    started: float
+    delay: float
+    state: Literal["set", "parked", "stopped"]
+
+
+class Sent(Struct, omit_defaults=True):
+    """A model request is under way. With no record to follow, its cost may have been lost."""
+
+    key: str
+    name: str
+    at: float
+    usage: Usage
+    task: str = ""
+    label: str = ""
+    phase: str = ""
+
+
+class Note(Struct, omit_defaults=True):
+    type: Literal["phase", "log"]
+    text: str
+    at: float
+    phase: str = ""
+
+
+class Chunked(Struct):
+    """Stands for an entry of `kind` whose data is in the `chunks` entries before it."""
+
+    kind: str
+    chunks: int
+
+
+SHAPES: dict[str, Any] = {
+    "begin": Begin,
+    "result": Record,
+    "intent": Intent,
+    "reused": Reused,
+    "void": Marked,
+    "expired": Marked,
+    "timer": Timer,
+    "sent": Sent,
+    "note": Note,
+    "value": Any,
+    GAP: Any,
+}
+
+
+def split(seq: int, part: str, kind: str, data: bytes) -> list[Entry]:
+    """The entries, from position `seq`, that hold `data`. The last one's position names it."""
+    if len(data) <= CHUNK_BYTES:
+        return [Entry(seq, part, kind, data)]
+    entries = [
+        Entry(seq + index, part, "chunk", dumps(data[start : start + CHUNK_BYTES]))
+        for index, start in enumerate(range(0, len(data), CHUNK_BYTES))
+    ]
+    return [
+        *entries,
+        Entry(seq + len(entries), part, "chunked", dumps(Chunked(kind, len(entries)))),
+    ]
+
+
+def read(entries: Iterable[Entry]) -> Iterator[tuple[Entry, str, Any]]:
+    """Each whole entry with its kind and decoded data. One that is not understood is an error."""
+    chunks: list[bytes] = []
+    for entry in entries:
+        kind, data = entry.kind, entry.data
+        try:
+            if kind == "chunk":
+                chunks.append(base64.b64decode(loads(data, str)))
+                continue
+            if kind == "chunked":
+                head = loads(data, Chunked)
+                whole = len(chunks) >= head.chunks
+                kind, data = (head.kind, b"".join(chunks[-head.chunks :])) if whole else (GAP, b"0")
+                chunks = []
+            item = loads(data, SHAPES[kind])
+        except (KeyError, ValueError):
+            raise _incompatible(f"entry {entry.seq}, of kind '{clamp(kind)}'") from None
+        if kind == "begin" and item.format > FORMAT:
+            raise _incompatible(f"format {item.format}")
+        yield entry, kind, item
+
+
+def _incompatible(what: str) -> OncewardError:
+    return OncewardError(
+        "workflow.journal_incompatible",
+        f"This version of Onceward cannot read the journal ({what}). Upgrade Onceward.",
+    )
+
+
+def oversize(what: str, size: int, cap: int = MAX_VALUE_BYTES) -> OncewardError:
+    return OncewardError(
+        "workflow.journal_oversize",
+        f"{what} takes {size} bytes, over the cap of {cap}. "
+        "Keep large data in a file and pass its path.",
+    )

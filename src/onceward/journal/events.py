@@ -1,0 +1,50 @@
+"""Events, made from journal entries."""
+
+from __future__ import annotations
+
+from onceward.journal.calls import Call, branch_of
+from onceward.journal.entries import Record
+from onceward.records import Event, EventType
+
+
+def record_event(
+    type: EventType, run_id: str, record: Record, at: float, cursor: str = ""
+) -> Event:
+    return Event(
+        type=type,
+        run_id=run_id,
+        at=at,
+        cursor=cursor,
+        call=record.key,
+        kind=record.kind,
+        name=record.name,
+        branch=branch_of(record.key),
+        phase=record.phase,
+        task=record.task,
+        label=record.label,
+        why=record.why if type == "result" else "",
+        arguments=record.edited or record.arguments,
+        value=record.value,
+        error=str(record.error or ""),
+        usage=record.usage,
+        seconds=record.seconds,
+    )
+
+
+def call_event(type: EventType, call: Call, text: str = "") -> Event:
+    place = call.place
+    return Event(
+        type=type,
+        run_id=place.execution.run.id,
+        at=place.execution.clock.now(),
+        call=call.key,
+        kind=call.kind,
+        name=call.name,
+        branch=place.branch.path,
+        phase=place.phase,
+        task=place.task,
+        label=place.label,
+        text=text,
+        why=call.why,
+        arguments=None if type == "text" else call.arguments,
+    )

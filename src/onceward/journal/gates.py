@@ -1,0 +1,200 @@
+"""Gates: their rows, the owner's view of them, and the one way to decide one."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from msgspec.structs import replace
+
+from onceward.errors import OncewardError, clamp, suggest
+from onceward.journal.entries import oversize
+from onceward.journal.runs import find_row
+from onceward.journal.values import codec_for
+from onceward.journal.writer import commit
+from onceward.jsontext import dumps, loads
+from onceward.records import Decision, Gate, GateKind, Verdict
+from onceward.stores.protocol import MAX_ENTRY_BYTES, Batch, Conflict, Put, Query, Row, Store, Wake
+
+GATE = "gate"
+VERDICTS: dict[GateKind, tuple[Verdict, ...]] = {
+    "approval": ("approve", "deny"),
+    "question": ("answer", "deny"),
+    "in_doubt": ("approve", "answer", "deny"),
+    "repeat": ("approve", "reuse", "deny"),
+    "budget": ("answer", "deny"),
+}
+
+
+def gate_of(row: Row) -> Gate:
+    return loads(row.data, Gate)
+
+
+def put_gate(gate: Gate, rev: int) -> Put:
+    data = dumps(gate)
+    if len(data) > MAX_ENTRY_BYTES:
+        raise oversize(f"The gate for {gate.tool}", len(data), MAX_ENTRY_BYTES)
+    return Put(Row(GATE, gate.id, data, rev, gate.line, gate.state, at=gate.opened_at))
+
+
+class Gates:
+    """A line's gates as its owner last saw them."""
+
+    def __init__(self) -> None:
+        self.known: dict[str, tuple[Gate, int]] = {}
+        self._waiters: dict[str, list[asyncio.Future[None]]] = {}
+        self._standing: dict[tuple[str, str], list[Gate]] = {}
+
+    async def load(self, store: Store, scope: str, line: str) -> None:
+        for row in await store.find(scope, Query(GATE, parent=line)):
+            self.learn(row)
+
+    def learn(self, row: Row) -> None:
+        if row.rev > self.revision(row.key):
+            gate = gate_of(row)
+            self.known[gate.id] = gate, row.rev
+            if gate.decision and gate.decision.whole_tool:
+                self._standing.setdefault((gate.tool, gate.stamp), []).append(gate)
+                self._wake(*self._waiters)
+            elif gate.state != "open":
+                self._wake(gate.id)
+
+    def wrote(self, put: Put) -> None:
+        self.learn(replace(put.row, rev=put.row.rev + 1))
+
+    def wait(self, id: str) -> asyncio.Future[None]:
+        """Resolves when the gate may have been decided."""
+        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiters.setdefault(id, []).append(future)
+        return future
+
+    def leave(self, id: str) -> None:
+        if not (waiters := [future for future in self._waiters.pop(id, ()) if not future.done()]):
+            return
+        self._waiters[id] = waiters
+
+    def is_awaited(self, id: str) -> bool:
+        return id in self._waiters
+
+    def _wake(self, *ids: str) -> None:
+        for id in ids:
+            for future in self._waiters.get(id, ()):
+                if not future.done():
+                    future.set_result(None)
+
+    def get(self, id: str) -> Gate | None:
+        return self.known[id][0] if id in self.known else None
+
+    def revision(self, id: str) -> int:
+        return self.known[id][1] if id in self.known else 0
+
+    def open(self) -> list[Gate]:
+        return [gate for gate, _ in self.known.values() if gate.state == "open"]
+
+    def standing(self, gate: Gate) -> Decision | None:
+        """A decision for the whole tool that covers this gate. None covers a doubt."""
+        for decided in reversed(self._standing.get((gate.tool, gate.stamp), [])):
+            assert decided.decision
+            if decided.decision.verdict == "reuse":
+                if gate.kind == "repeat" and can_reuse_unseen(gate):
+                    return decided.decision
+            elif gate.kind in (decided.kind, "approval"):
+                return replace(decided.decision, arguments=None)
+        return None
+
+    def withdrawal(self, gate: Gate) -> Put:
+        return put_gate(replace(gate, state="withdrawn"), self.revision(gate.id))
+
+
+def can_reuse_unseen(gate: Gate) -> bool:
+    """Without a person looking, a result may only go to the call that it plainly belongs to."""
+    earlier = gate.earlier
+    return earlier is not None and earlier.counterpart and earlier.outcome != "unknown"
+
+
+async def decide(store: Store, scope: str, id: str, decision: Decision) -> Gate:
+    """Decide a gate and wake its line, in one compare-and-set."""
+    while True:
+        row = await find_row(store, scope, GATE, id)
+        gate = gate_of(row)
+        _check_open(gate, decision.at)
+        decided = replace(gate, state="decided", decision=_validated(gate, decision))
+        try:
+            await commit(store, Batch(scope, [put_gate(decided, row.rev), Wake(gate.line)]))
+        except Conflict:
+            continue
+        return decided
+
+
+def _check_open(gate: Gate, now: float) -> None:
+    if gate.decision:
+        raise OncewardError(
+            "gate.already_decided",
+            f"Gate {gate.id} was already decided by {clamp(gate.decision.by)}: "
+            f"{gate.decision.verdict}.",
+        )
+    if gate.state == "withdrawn":
+        raise OncewardError(
+            "gate.withdrawn", f"Gate {gate.id} was withdrawn: its run no longer waits for it."
+        )
+    if gate.expires_at is not None and now > gate.expires_at:
+        raise OncewardError("gate.expired", f"Gate {gate.id} timed out before this answer came.")
+
+
+def _validated(gate: Gate, decision: Decision) -> Decision:
+    allowed = VERDICTS[gate.kind]
+    if gate.earlier and gate.earlier.outcome == "unknown":
+        allowed = tuple(verdict for verdict in allowed if verdict != "reuse")
+    if decision.verdict not in allowed:
+        raise OncewardError(
+            "gate.wrong_decision",
+            f"This {gate.kind} gate takes {' or '.join(allowed)}, not {decision.verdict}.",
+        )
+    if decision.whole_tool and gate.kind not in ("approval", "repeat"):
+        raise OncewardError(
+            "gate.wrong_decision", f"A {gate.kind} gate can only be decided for its own call."
+        )
+    if decision.verdict == "answer":
+        value = codec_for(type(decision.value)).encode(decision.value, "The answer")
+        _conform(value, gate.answer_schema or {}, "gate.invalid_answer", "The answer")
+        return replace(decision, value=value)
+    if decision.arguments is None:
+        return decision
+    if gate.kind == "in_doubt":
+        raise OncewardError(
+            "gate.wrong_decision", "An interrupted call runs again only with its own arguments."
+        )
+    edits = codec_for(type(decision.arguments)).encode(decision.arguments, "The arguments")
+    schema = {**(gate.arguments_schema or {"type": "object"}), "required": []}
+    if isinstance(edits, dict) and schema.get("additionalProperties") is False:
+        for name in edits.keys() - schema["properties"].keys():
+            raise OncewardError(
+                "gate.invalid_arguments",
+                f"{gate.tool} has no argument {name!r}.{suggest(name, schema['properties'])}",
+            )
+    _conform(edits, schema, "gate.invalid_arguments", "The arguments")
+    return replace(decision, arguments=edits)
+
+
+def schema_problem(value: Any, schema: dict[str, Any]) -> str:
+    """Why `value` does not fit a JSON Schema, or nothing."""
+    if not schema or (len(schema) == 1 and schema.get("type") == _TYPES.get(type(value), "")):
+        return ""
+    import jsonschema
+    import referencing
+
+    # An empty registry keeps a `$ref` from being fetched.
+    validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
+    error = jsonschema.exceptions.best_match(validator.iter_errors(value))
+    if error is None:
+        return ""
+    path = ".".join(map(str, error.absolute_path))
+    return f"{path + ': ' if path else ''}{error.message[:300]}"
+
+
+_TYPES = {str: "string", bool: "boolean", int: "integer"}
+
+
+def _conform(value: Any, schema: dict[str, Any], code: str, what: str) -> None:
+    if problem := schema_problem(value, schema):
+        raise OncewardError(code, f"{what} cannot be used: {problem}. The gate is still open.")

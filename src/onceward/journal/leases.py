@@ -1,0 +1,105 @@
+"""Who holds a lease, and the heartbeat that keeps it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Callable
+from functools import cache
+
+from onceward.errors import OncewardError
+from onceward.journal.keys import identifier, new_id
+from onceward.stores.protocol import Lease, Store
+
+log = logging.getLogger("onceward")
+POLL_SECONDS = 1.0
+Watcher = Callable[[Lease | None], None]
+
+
+@cache
+def this_host() -> str:
+    """The same for processes that can see each other's process ids."""
+    space = ""
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        space = boot.read() + os.readlink("/proc/self/ns/pid")
+    return identifier(socket.gethostname(), space)[:12] + ":"
+
+
+def new_holder() -> str:
+    return f"{this_host()}{os.getpid()}:{new_id()[:8]}"
+
+
+def is_available(lease: Lease) -> bool:
+    """Free, expired, or held by a process of this host that has died."""
+    if not lease.holder or (lease.due_in is not None and lease.due_in <= 0):
+        return True
+    if not lease.holder.startswith(this_host()):
+        return False
+    pid = int(lease.holder.split(":")[1])
+    if pid == os.getpid():
+        return False
+    import psutil
+
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)
+
+
+class Keeper:
+    """Renews one process's leases together, and shows each owner its lease after every hint."""
+
+    def __init__(self, store: Store, ttl: float) -> None:
+        self._store, self._ttl = store, ttl
+        self._held: dict[tuple[str, str, int], Watcher] = {}
+        self._hinted = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    def hold(self, lease: Lease, watcher: Watcher) -> None:
+        self._held[lease.scope, lease.line, lease.epoch] = watcher
+        if self._task is None:
+            self._task = asyncio.create_task(self._beat())
+
+    def drop(self, lease: Lease) -> None:
+        self._held.pop((lease.scope, lease.line, lease.epoch), None)
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _beat(self) -> None:
+        loop = asyncio.get_running_loop()
+        renewed, stop = loop.time(), self._store.listen(self._hint)
+        try:
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(min(POLL_SECONDS, self._ttl / 4)):
+                        await self._hinted.wait()
+                self._hinted.clear()
+                started, held = loop.time(), dict(self._held)
+                try:
+                    if held and started - renewed >= self._ttl / 4:
+                        await self._store.renew(list(held), self._ttl)
+                        renewed = started
+                    if held:
+                        await self._show(held)
+                except OncewardError as error:
+                    log.warning("A heartbeat failed: %s", error)
+                # Many hints for many runs must not become a busy loop.
+                await asyncio.sleep(min(4 * (loop.time() - started), self._ttl / 8, 0.1))
+        finally:
+            stop()
+
+    def _hint(self) -> None:
+        if self._held:
+            self._hinted.set()
+
+    async def _show(self, held: dict[tuple[str, str, int], Watcher]) -> None:
+        found = await self._store.leases([(scope, line) for scope, line, _ in held])
+        leases = {(lease.scope, lease.line): lease for lease in found}
+        for key in held.keys() & self._held.keys():
+            self._held[key](leases.get(key[:2]))

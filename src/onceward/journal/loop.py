@@ -1,0 +1,150 @@
+"""The small event loop that a workflow's body runs on.
+
+It has no selector and no clock of its own, so when its queue is empty nothing can move until the
+journal releases a result. That is what makes order exact.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any, NoReturn
+
+from onceward.errors import OncewardError
+
+log = logging.getLogger("onceward")
+
+MAX_ROUNDS = 2_000_000
+_set_running, _get_running = asyncio._set_running_loop, asyncio._get_running_loop
+_WAKE_SLEEPER = asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
+
+
+class Alarm(asyncio.TimerHandle):
+    __slots__ = ("on_cancel",)
+    on_cancel: Callable[[], None]
+
+
+class WorkflowLoop(asyncio.AbstractEventLoop):
+    def __init__(self, now: float, set_timer: Callable[[Alarm, str, float], None]) -> None:
+        self.now = now
+        """The time of the latest result released, so that `loop.time()` replays."""
+        self.ready: deque[asyncio.Handle] = deque()
+        self._set_timer = set_timer
+        self._tasks: list[asyncio.Task[Any]] = []
+        self._prune_at = 64
+        self._rounds = 0
+        self._closed = False
+
+    def advance(self, until: float) -> bool:
+        """Run callbacks, and say whether it fell idle before the `time.monotonic()` deadline."""
+        ready, host = self.ready, _get_running()
+        _set_running(self)
+        try:
+            while ready:
+                self._rounds += 1
+                if self._rounds > MAX_ROUNDS:
+                    raise OncewardError(
+                        "workflow.never_idle",
+                        "The workflow spins without waiting, so no call can start. "
+                        "Wait on an asyncio.Event instead of looping over sleep(0).",
+                    )
+                for _ in range(len(ready)):
+                    handle = ready.popleft()
+                    if not handle.cancelled():
+                        try:  # noqa: SIM105
+                            handle._run()
+                        except SystemExit:  # it stays on its task, and fails only this run
+                            pass
+                    if ready and time.monotonic() > until:
+                        return False
+        finally:
+            _set_running(host)
+        self._rounds = 0
+        return True
+
+    def unfinished(self) -> list[asyncio.Task[Any]]:
+        self._tasks = [task for task in self._tasks if not task.done()]
+        return list(self._tasks)
+
+    def discard(self) -> None:
+        """Unwind what is still waiting. The caller answers no further call."""
+        self._closed = True
+        self._rounds = 0
+        for _ in range(8):
+            if not (tasks := self.unfinished()):
+                return
+            for task in tasks:
+                task.cancel()
+            self.advance(time.monotonic() + 5)
+        for task in self.unfinished():
+            task._log_destroy_pending = False  # type: ignore[attr-defined]
+
+    def call_soon(  # type: ignore[override]
+        self, callback: Callable[..., object], *args: Any, context: Context | None = None
+    ) -> asyncio.Handle:
+        handle = asyncio.Handle(callback, args, self, context)
+        self.ready.append(handle)
+        return handle
+
+    def call_later(  # type: ignore[override]
+        self, delay: float, callback: Callable[..., object], *args: Any, context: Any = None
+    ) -> asyncio.TimerHandle:
+        return self.call_at(self.now + delay, callback, *args, context=context)
+
+    def call_at(  # type: ignore[override]
+        self, when: float, callback: Callable[..., object], *args: Any, context: Any = None
+    ) -> asyncio.TimerHandle:
+        alarm = Alarm(when, callback, args, self, context)
+        name = "sleep" if callback is _WAKE_SLEEPER else "timeout"
+        self._set_timer(alarm, name, round(min(max(when - self.now, 0), 1e12), 6))
+        return alarm
+
+    def _timer_handle_cancelled(self, alarm: Alarm) -> None:
+        alarm.on_cancel()
+
+    def create_future(self) -> asyncio.Future[Any]:
+        return asyncio.Future(loop=self)
+
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        options.pop("eager_start", None)
+        task = asyncio.Task(coro, loop=self, **options)
+        if len(self._tasks) >= self._prune_at:
+            self._prune_at = 2 * len(self.unfinished()) + 64
+        self._tasks.append(task)
+        return task
+
+    def time(self) -> float:
+        return self.now
+
+    def get_debug(self) -> bool:
+        return False
+
+    def get_task_factory(self) -> None:
+        return None
+
+    def is_running(self) -> bool:
+        return True
+
+    def is_closed(self) -> bool:
+        return False
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        if not self._closed:
+            log.error("In a workflow: %s", context["message"], exc_info=context.get("exception"))
+
+
+def _refuse(*args: object, **kwargs: object) -> NoReturn:
+    raise OncewardError(
+        "workflow.io_in_body",
+        "A workflow's body cannot do I/O or use threads, because a replay would repeat it. "
+        "Move this into a function decorated with @step.",
+    )
+
+
+for _name, _member in vars(asyncio.AbstractEventLoop).items():
+    if callable(_member) and not _name.startswith("_") and _name not in vars(WorkflowLoop):
+        setattr(WorkflowLoop, _name, _refuse)

@@ -1,0 +1,286 @@
+"""The execution that holds a line's lease: it performs live calls, and parks or ends the run."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from onceward.clock import Clock
+from onceward.journal.calls import Call, Place
+from onceward.journal.entries import FORMAT, MAX_VALUE_BYTES, Begin, Marked, Note, Record, Reused
+from onceward.journal.entries import oversize as too_large
+from onceward.journal.events import call_event, record_event
+from onceward.journal.execution import Execution
+from onceward.journal.explain import divergence
+from onceward.journal.gates import Gates
+from onceward.journal.ledger import Ledger
+from onceward.journal.live import LIVE, Live
+from onceward.journal.runs import RunRow
+from onceward.journal.thrown import freeze
+from onceward.journal.writer import Item, Writer, patiently
+from onceward.jsontext import dumps
+from onceward.records import Event, Failure, Usage
+from onceward.stores.protocol import Conflict, Lease, Store
+
+T = TypeVar("T")
+log = logging.getLogger("onceward")
+Observer = Callable[[Event], None]
+
+
+class Timing(Struct, frozen=True):
+    """Seconds."""
+
+    lease: float = 30.0
+    append_timeout: float = 30.0
+    park_after: float = 60.0
+    """A run waits in memory for a timer that is due sooner than this."""
+    cancel_grace: float = 10.0
+    """How long a cancelled workflow's `finally` blocks may take."""
+
+
+class Owner(Execution):
+    def __init__(
+        self,
+        store: Store,
+        lease: Lease,
+        run: RunRow,
+        ledger: Ledger,
+        gates: Gates,
+        clock: Clock,
+        version: str,
+        timing: Timing,
+        observers: Sequence[Observer],
+    ) -> None:
+        super().__init__(run, ledger, gates, clock, version)
+        self.store, self.scope, self.timing, self.observers = store, lease.scope, timing, observers
+        fence = (lease.line, lease.epoch)
+        self.writer = Writer(
+            store, self.scope, fence, run.id, ledger.last, timing.append_timeout, self.fault
+        )
+        self.usage = ledger.paid.get(run.id, Usage())
+        self.saved = ledger.saved
+        self.lives: set[Live] = set()
+        self.resting: dict[Live, tuple[float | None, asyncio.Future[Any]]] = {}
+        self.attention = asyncio.Event()
+        """Set whenever the run may have to park or end."""
+        self.failure: BaseException | None = None
+        self.diverged: Failure | None = None
+        self.cancelling = False
+        self.draining = False
+        """Once set, nothing new starts."""
+        self._cancel_due = False
+        self._uncommitted = 0
+        self._reused: list[int] = []
+        self._after = 0
+        self._voiding: asyncio.Future[int] | None = None
+        self._signal: list[asyncio.Future[None]] = []
+        if not ledger.begun:
+            self.writer.defer(Item("begin", dumps(Begin(FORMAT, run.created_at, version))))
+
+    def replayed(self, call: Call, record: Record, first_use: bool) -> None:
+        if first_use:
+            self._reused.append(record.seq)
+            if record.usage:
+                self.saved += record.usage
+        elif record.run.created_at == self.run.created_at:
+            self._after = record.seq
+        if self.observers:
+            self.emit(record_event("reused", self.run.id, record, self.clock.now()))
+
+    def released(self, record: Record) -> None:
+        self._after = record.seq
+
+    def expired(self, seq: int) -> None:
+        self.writer.defer(Item("expired", dumps(Marked([seq]))))
+
+    def note(self, type: Any, text: str, place: Place) -> None:
+        if self.closed:
+            return
+        now = self.clock.now()
+        if self.ledger.notes:
+            self.ledger.notes -= 1
+        else:
+            self.writer.defer(Item("note", dumps(Note(type, text, now, place.phase))))
+        if self.observers:
+            self.emit(Event(type=type, run_id=self.run.id, at=now, text=text, phase=place.phase))
+
+    def emit(self, event: Event) -> None:
+        for observer in self.observers:
+            try:
+                observer(event)
+            except Exception:
+                log.exception("An event observer raised")
+
+    def cancel(self) -> None:
+        """Cancel the workflow, once it has replayed to where it stood."""
+        if not self.cancelling:
+            self.cancelling = self._cancel_due = True
+            self.schedule()
+
+    def exhausted(self) -> bool:
+        self.flush_reused()
+        if self._cancel_due and not self.committed:
+            self._cancel_due = False
+            return self.main.cancel()
+        ledger = self.ledger
+        if (ledger.own or ledger.own_doubts) and not self.cancelling:
+            if not self.diverged:
+                raised = self.main.done() and not self.main.cancelled() and self.main.exception()
+                instead = f"the workflow now raises {raised!r:.200}" if raised else ""
+                self.diverged = divergence(ledger, self.unstarted, instead)
+        elif self.unstarted and not self.draining:
+            calls, self.unstarted = self.unstarted, []
+            for call in calls:
+                if not call.future.done():
+                    self.explainer.explain(call)
+                    call.live = live = Live(self, call)
+                    self.lives.add(live)
+                    live.task = self.host.create_task(self._perform(live))
+        return False
+
+    def flush_reused(self) -> None:
+        if self._reused:
+            self.writer.defer(Item("reused", dumps(Reused(self._after, self._reused))))
+            self._reused = []
+
+    def abandon(self, call: Call) -> None:
+        super().abandon(call)
+        live = call.live
+        if live in self.lives and not live.protected:
+            self.stop(live)
+
+    def stop(self, live: Live) -> None:
+        live.task.cancel()
+        # A task that is cancelled before its first step never reaches its `finally`.
+        live.task.add_done_callback(lambda _: self._leave(live))
+        self.resting.pop(live, None)
+
+    def _leave(self, live: Live) -> None:
+        self.lives.discard(live)
+        self.settled()
+
+    def settled(self) -> None:
+        if len(self.lives) <= len(self.resting) or self.main.done() or self.draining:
+            self.attention.set()
+
+    def fault(self, error: BaseException) -> None:
+        self.failure = self.failure or error
+        self.attention.set()
+
+    @property
+    def quiet(self) -> bool:
+        """Whether nothing can move without a person, a signal or a timer."""
+        return (
+            self.idle
+            and not self._uncommitted
+            and len(self.lives) == len(self.resting)
+            and not any(wake.done() for _, wake in self.resting.values())
+        )
+
+    async def _perform(self, live: Live) -> None:
+        call, record = live.call, live.record
+        LIVE.set(live)
+        started = self.clock.now()
+        try:
+            if self.observers:
+                self.emit(call_event("started", call))
+            record.code = call.code()
+            record.value = await call.perform(live)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if live.task.cancelling() or self.failure:
+                return self._leave(live)
+            failure: BaseException = error
+            if not isinstance(error, Exception):
+                failure = RuntimeError(f"{call.name} raised {error!r}")
+            live.raised, record.error, live.writes = type(failure), freeze(failure), []
+        try:
+            record.at = self.clock.now()
+            record.seconds = round(record.at - started, 3)
+            self._commit(live)
+        except Exception as error:
+            self.fault(error)
+
+    def _commit(self, live: Live) -> None:
+        call, record = live.call, live.record
+        if record.error and not record.handled:
+            record.token = 0
+        elif not record.token:
+            record.token = call.token(record)
+        data = dumps(record)
+        if len(data) > MAX_VALUE_BYTES:
+            record.error = freeze(too_large(f"The record of {call.name}", len(data)))
+            record.value, record.arguments, record.edited = None, {}, None
+            record.lost, record.handled, record.token = True, False, 0
+            data = dumps(record)
+
+        def committed(item: Item, conflict: Conflict | None) -> None:
+            self._uncommitted -= 1
+            if conflict:
+                call.live = None
+                self.unstarted.append(call)
+            else:
+                record.seq = item.seq
+                self.committed.append((call, record))
+                if record.usage:
+                    self.usage += record.usage
+                    self.attention.set()
+                if self.observers:
+                    self.emit(record_event("result", self.run.id, record, record.at, str(item.seq)))
+            self.schedule()
+
+        self._uncommitted += 1
+        self.lives.discard(live)
+        self.writer.submit(Item("result", data, live.writes, committed))
+
+    async def overtake(self, path: str) -> None:
+        """Durably void what an effect in this branch is about to overtake."""
+        if overtaken := self.ledger.overtake(path):
+            self._voiding = self.writer.write("void", dumps(Marked(overtaken)))
+        if self._voiding and not self._voiding.done():
+            await asyncio.shield(self._voiding)
+
+    async def rest(self, live: Live, until: float | None, wake: asyncio.Future[Any] | None) -> None:
+        woken = wake or self.host.create_future()
+        timer = None
+        if until is not None:
+            timer = self.host.create_task(self.clock.sleep(max(until - self.clock.now(), 0)))
+            timer.add_done_callback(lambda _: None if woken.done() else woken.set_result(None))
+        self.resting[live] = until, woken
+        self.settled()
+        try:
+            await woken
+        finally:
+            self.resting.pop(live, None)
+            if timer:
+                timer.cancel()
+
+    def signal(self) -> asyncio.Future[None]:
+        """Resolves after the next `Wake` of this line. Take it before looking at the store."""
+        future: asyncio.Future[None] = self.host.create_future()
+        self._signal.append(future)
+        return future
+
+    def signalled(self) -> None:
+        waiting, self._signal = self._signal, []
+        for future in waiting:
+            with contextlib.suppress(asyncio.InvalidStateError):
+                future.set_result(None)
+
+    async def read(self, query: Callable[[], Awaitable[T]]) -> T:
+        """Read the store from a live call. Its failure stops the run and is not the call's."""
+        try:
+            return await patiently(query, self.timing.append_timeout)
+        except Exception as error:
+            self.fault(error)
+            raise
+
+    def close(self) -> None:
+        self.writer.close()
+        for live in self.lives:
+            live.task.cancel()
+        super().close()

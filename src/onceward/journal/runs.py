@@ -1,0 +1,128 @@
+"""A run's row in the store."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from onceward.errors import OncewardError, clamp
+from onceward.journal.entries import MAX_VALUE_BYTES, oversize, read, split
+from onceward.jsontext import dumps, loads
+from onceward.records import Budget, Failure, Status, Usage
+from onceward.stores.protocol import Append, Put, Query, Row, Store, Write
+
+RUN = "run"
+CANCEL = "cancel"
+INLINE_BYTES = 32 * 1024
+MIN_PREFIX = 4
+
+
+class RunRow(Struct, kw_only=True, omit_defaults=True):
+    """Written only under its line's lease, apart from its creation."""
+
+    id: str
+    line: str
+    workflow: str
+    status: Status
+    created_at: float
+    """Rises along a line, so it also orders the line's runs."""
+    arguments: Any = None
+    output: Any = None
+    spilled: list[str] = []
+    """Which of "arguments" and "output" are in streams of their own, for their size."""
+    error: Failure | None = None
+    usage: Usage = Usage()
+    saved: Usage = Usage()
+    resumed_from: str | None = None
+    owner: str = ""
+    ended_at: float | None = None
+    wakes_at: float | None = None
+    waiting: str = ""
+    file: str = ""
+    cwd: str = ""
+    model: str = ""
+    budget: Budget | None = None
+    timeout: float | None = None
+    deadline: float | None = None
+    retry_from: float = 0.0
+    """Failures recorded by runs created before this time are retried."""
+    recheck_from: float = 0.0
+    redo_from: dict[str, float] = {}
+    revised_at: float = 0.0
+    """When a resume last asked for something new, which ends decisions for a whole tool."""
+    progress: int = 0
+    stalls: int = 0
+    """How many owners in a row died with the journal still at `progress` results."""
+    extra: dict[str, Any] = {}
+    """What its kind of program needs beside its arguments."""
+    epoch: int = 0
+    """The grant under which it was written, so that no two owners write the same bytes."""
+    rev: int = 0
+
+    def put(self, *large: str) -> list[Write]:
+        """The writes that store it. `large` names the fields that are new and may need a stream."""
+        writes: list[Write] = []
+        for field in large:
+            data = dumps(getattr(self, field))
+            if len(data) > MAX_VALUE_BYTES:
+                raise oversize(f"The workflow's {field}", len(data))
+            if len(data) > INLINE_BYTES:
+                self.spilled = sorted({*self.spilled, field})
+                writes.append(Append(f"{self.id}.{field}", split(1, self.id, "value", data)))
+        stored = msgspec.structs.replace(self, rev=0, **dict.fromkeys(self.spilled))
+        row = Row(
+            RUN,
+            self.id,
+            dumps(stored),
+            self.rev,
+            parent=self.line,
+            state=self.status,
+            topic=self.workflow,
+            at=self.created_at,
+        )
+        return [*writes, Put(row)]
+
+    async def fill(self, store: Store, scope: str) -> RunRow:
+        """Read the fields that are stored apart."""
+        for field in self.spilled:
+            for _, _, value in read(await store.load(scope, f"{self.id}.{field}")):
+                setattr(self, field, value)
+        return self
+
+
+def run_of(row: Row) -> RunRow:
+    run = loads(row.data, RunRow)
+    run.rev = row.rev
+    return run
+
+
+def is_id(text: str) -> bool:
+    return isinstance(text, str) and re.fullmatch(r"[0-9a-f]{20}", text) is not None
+
+
+async def find_row(store: Store, scope: str, kind: str, id: str) -> Row:
+    """The run or gate with this id, or with the one id that starts so."""
+    rows: list[Row] = []
+    if is_id(id):
+        rows = [row] if (row := await store.get(scope, kind, id)) else []
+    elif re.fullmatch(rf"[0-9a-f]{{{MIN_PREFIX},19}}", id.lower()):
+        rows = await store.find(scope, Query(kind, prefix=id.lower(), limit=2))
+    if len(rows) > 1:
+        raise OncewardError(
+            f"{kind}.ambiguous", f"More than one {kind} starts with '{id}'. Give more of the id."
+        )
+    if not rows:
+        raise OncewardError(
+            f"{kind}.not_found",
+            f"There is no {kind} '{clamp(id)}' in scope '{clamp(scope)}'. "
+            f"Check the store and the scope, or list them with: onceward {kind}s",
+        )
+    return rows[0]
+
+
+async def newest_run(store: Store, scope: str, line: str) -> RunRow | None:
+    rows = await store.find(scope, Query(RUN, parent=line, newest_first=True, limit=1))
+    return run_of(rows[0]) if rows else None

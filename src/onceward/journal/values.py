@@ -1,0 +1,277 @@
+"""Users' values as JSON: each comes back equal, or is refused by name."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+import typing
+from collections.abc import Callable, Mapping
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+from onceward.errors import OncewardError, suggest
+from onceward.journal.keys import ATOMS
+from onceward.jsontext import dumps, loads
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+
+class Codec:
+    """Converts between the values of one annotation and JSON data.
+
+    Plain data needs no pydantic, whose import would double the time to a first step.
+    """
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = type(None) if annotation is None else annotation
+        self._untyped = annotation is Any or annotation is object
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        from pydantic import ConfigDict, PydanticUserError, TypeAdapter
+
+        config = ConfigDict(
+            ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants"
+        )
+        try:
+            # Inside a tuple, since a model or dataclass takes no config at the top.
+            return TypeAdapter(tuple[self.annotation], config=config)  # type: ignore[name-defined]
+        except PydanticUserError as error:
+            raise OncewardError(
+                "value.unsupported_type",
+                f"{self.name} cannot be stored as JSON. "
+                "Annotate with JSON types, a dataclass or a pydantic model.",
+            ) from error
+
+    @property
+    def name(self) -> str:
+        return inspect.formatannotation(self.annotation)
+
+    def check(self) -> None:
+        """Refuse a type that cannot be stored, before any value of it is made."""
+        if not (self._untyped or self.annotation in (str, int, bool, type(None))):
+            self._adapter  # noqa: B018
+
+    def encode(self, value: Any, where: str) -> Any:
+        kind = type(value)
+        if kind in ATOMS and (kind is self.annotation or self._untyped):
+            return value
+        try:
+            data = loads(dumps(value if self._untyped else self._dump(value)))
+            back = self.decode(data)
+            if back == value:
+                return data
+            problem = _difference(value, back, "")
+        except (ValueError, TypeError, RecursionError) as error:
+            problem = summarise(error)
+        hint = "Annotate its type" if self._untyped else f"It must be an exact {self.name}"
+        raise OncewardError(
+            "value.refused",
+            f"{where} ({kind.__name__}) would not come back equal from JSON: {problem}. {hint}.",
+        )
+
+    def _dump(self, value: Any) -> Any:
+        return self._adapter.dump_python(
+            (value,), mode="json", by_alias=True, round_trip=True, warnings=False
+        )[0]
+
+    def decode(self, data: Any) -> Any:
+        """Raises `ValueError` when `data` does not fit."""
+        if self._untyped or (type(data) is self.annotation and type(data) in ATOMS):
+            return data
+        try:
+            return self._adapter.validate_json(dumps([data]), by_alias=True, by_name=True)[0]
+        except ValueError as error:
+            if "json_invalid" not in str(error):
+                raise
+        # pydantic's parser refuses lone surrogates.
+        return self._adapter.validate_python((data,), by_alias=True, by_name=True)[0]
+
+    def validate(self, value: Any) -> Any:
+        """Check and convert a Python value. Raises `ValueError` when it does not fit."""
+        if self._untyped or (type(value) is self.annotation and type(value) in ATOMS):
+            return value
+        return self._adapter.validate_python((value,))[0]
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        """Its JSON Schema, without the titles that pydantic derives from names."""
+        whole = self._adapter.json_schema(schema_generator=_untitled())
+        schema: dict[str, Any] = dict(whole["prefixItems"][0])
+        definitions = whole.get("$defs", {})
+        if list(schema) == ["$ref"]:
+            reference = schema["$ref"]
+            name = reference.rpartition("/")[2]
+            schema = dict(definitions[name])
+            if f'"{reference}"'.encode() not in dumps(definitions):
+                del definitions[name]
+        return {**schema, "$defs": definitions} if definitions else schema
+
+
+@lru_cache(maxsize=1)
+def _untitled() -> Any:
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class Untitled(GenerateJsonSchema):
+        def field_title_should_be_set(self, schema: Any) -> bool:
+            return False
+
+    return Untitled
+
+
+_cached_codec = lru_cache(maxsize=1024)(Codec)
+
+
+def codec_for(annotation: Any) -> Codec:
+    try:
+        return _cached_codec(annotation)
+    except TypeError:  # unhashable metadata in `Annotated`
+        return Codec(annotation)
+
+
+def summarise(error: BaseException) -> str:
+    """A validation error on one line."""
+    if not hasattr(error, "errors"):
+        return str(error)
+    lines = []
+    for problem in error.errors()[:5]:
+        path = ".".join(map(str, problem["loc"][1:]))
+        lines.append(f"{path}: {problem['msg']}" if path else problem["msg"])
+    return "; ".join(lines)
+
+
+def _difference(value: Any, back: Any, path: str) -> str:
+    """Name the first part that changed."""
+    if type(value) is type(back):
+        pairs: list[tuple[Any, Any, Any]] = []
+        if isinstance(value, list | tuple):
+            pairs = list(zip(range(len(value)), value, back, strict=False))
+        elif isinstance(value, Mapping) and value.keys() == back.keys():
+            pairs = [(name, value[name], back[name]) for name in value]
+        elif hasattr(value, "__dict__"):
+            pairs = [(name, item, getattr(back, name, None)) for name, item in vars(value).items()]
+        for name, before, after in pairs:
+            if before != after:
+                return _difference(before, after, f"{path}[{name!r}]")
+    shown = "NaN" if isinstance(value, float) and value != value else f"{value!r:.80}"
+    return f"{path + ' = ' if path else ''}{shown} would become {back!r:.80}"
+
+
+class Signature:
+    """A function's parameters and result, typed by its annotations."""
+
+    def __init__(self, function: Callable[..., Any], name: str, skip: int = 0) -> None:
+        self._function, self._name = function, name
+        signature = inspect.signature(function)
+        self.parameters = dict(list(signature.parameters.items())[skip:])
+        self._signature = signature.replace(parameters=list(self.parameters.values()))
+        kinds = {parameter.kind for parameter in self.parameters.values()}
+        self._simple = kinds <= {inspect.Parameter.POSITIONAL_OR_KEYWORD}
+        self._locals = _enclosing_names(function)
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Arguments by name. Raises `TypeError` like a call."""
+        if self._simple and not kwargs and len(args) == len(self.parameters):
+            return dict(zip(self.parameters, args, strict=True))
+        try:
+            return dict(self._signature.bind(*args, **kwargs).arguments)
+        except TypeError as error:
+            raise TypeError(f"{self._name}(): {error}") from None
+
+    def call(self, arguments: dict[str, Any], *first: Any) -> Any:
+        if self._simple:
+            return self._function(*first, **arguments)
+        bound = inspect.BoundArguments(self._signature, arguments)
+        return self._function(*first, *bound.args, **bound.kwargs)
+
+    def annotation(self, name: str) -> Any:
+        parameter = self.parameters.get(name)
+        raw = parameter.annotation if parameter else self._signature.return_annotation
+        if raw is inspect.Parameter.empty:
+            return Any
+        # One name at a time, so that a `Context` imported only for type checkers does no harm.
+        holder = type("Hints", (), {"__annotations__": {name: raw}})
+        scope = getattr(inspect.unwrap(self._function), "__globals__", {})
+        try:
+            hint = typing.get_type_hints(holder, scope, self._locals, include_extras=True)[name]
+        except NameError as error:
+            raise OncewardError(
+                "value.unsupported_type",
+                f"An annotation of {self._name}() cannot be resolved: {error}. "
+                "Import the type at run time.",
+            ) from None
+        if parameter and parameter.kind is parameter.VAR_POSITIONAL:
+            return tuple[hint, ...]  # type: ignore[valid-type]
+        if parameter and parameter.kind is parameter.VAR_KEYWORD:
+            return dict[str, hint]  # type: ignore[valid-type]
+        return hint
+
+    @cached_property
+    def result(self) -> Codec:
+        return codec_for(self.annotation("return"))
+
+    @cached_property
+    def codecs(self) -> dict[str, Codec]:
+        return {name: codec_for(self.annotation(name)) for name in self.parameters}
+
+    @cached_property
+    def required(self) -> list[str]:
+        return [
+            name
+            for name, parameter in self.parameters.items()
+            if parameter.default is parameter.empty
+            and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        ]
+
+    def decode(self, data: Any, *, partial: bool = False) -> dict[str, Any]:
+        """Typed arguments from a JSON object. Raises `ValueError`, naming the argument."""
+        if not isinstance(data, dict):
+            raise ValueError("the arguments must be a JSON object")
+        arguments = {}
+        for name, item in data.items():
+            if name not in self.parameters:
+                raise ValueError(f"there is no argument {name!r}.{suggest(name, self.parameters)}")
+            try:
+                arguments[name] = self.codecs[name].decode(item)
+            except ValueError as error:
+                raise ValueError(f"argument {name!r}: {summarise(error)}") from None
+        missing = [name for name in self.required if name not in data]
+        if missing and not partial:
+            raise ValueError(f"argument {missing[0]!r} is missing")
+        return arguments
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        """The JSON Schema of its arguments."""
+        properties, definitions = {}, {}
+        for name, codec in self.codecs.items():
+            properties[name] = dict(codec.schema)
+            definitions.update(properties[name].pop("$defs", {}))
+            default = self.parameters[name].default
+            if type(default) in ATOMS or type(default) is float:
+                properties[name]["default"] = default
+        schema = {
+            "type": "object",
+            "properties": properties,
+            "required": self.required,
+            "additionalProperties": False,
+        }
+        return {**schema, "$defs": definitions} if definitions else schema
+
+
+def _enclosing_names(function: Callable[..., Any]) -> dict[str, Any]:
+    """The local types that a nested function's string annotations name, while they are in reach."""
+    if "<locals>" not in getattr(function, "__qualname__", ""):
+        return {}
+    texts = [a for a in getattr(function, "__annotations__", {}).values() if isinstance(a, str)]
+    wanted = set(re.findall(r"\w+", " ".join(texts)))
+    scopes = function.__qualname__.split(".<locals>.")[:-1]
+    found: dict[str, Any] = {}
+    frame = sys._getframe(1)
+    while wanted and frame.f_back:
+        frame = frame.f_back
+        if frame.f_code.co_name in scopes:
+            found = {k: v for k, v in frame.f_locals.items() if k in wanted} | found
+    return found

@@ -1,0 +1,220 @@
+"""A run's writes: in order, fenced by its lease, and grouped into few commits."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from onceward.errors import OncewardError
+from onceward.journal.entries import split
+from onceward.jsontext import loads
+from onceward.stores.protocol import (
+    Append,
+    Batch,
+    Conflict,
+    Entry,
+    LeaseLost,
+    Put,
+    Remove,
+    Store,
+    Unavailable,
+    Write,
+)
+
+T = TypeVar("T")
+LAZY_SECONDS = 0.2
+MAX_BATCH_BYTES = 16 * 1024 * 1024
+
+
+async def patiently(attempt: Callable[[], Awaitable[T]], timeout: float = 30.0) -> T:
+    """Keep trying while the store is away."""
+    pause = 0.02
+    try:
+        async with asyncio.timeout(timeout):
+            while True:
+                try:
+                    return await attempt()
+                except Unavailable:
+                    await asyncio.sleep(pause)
+                    pause = min(pause * 2, 1.0)
+    except TimeoutError:
+        raise OncewardError(
+            "workflow.journal_append_timeout",
+            f"The store did not answer within {timeout:g} s. Check it, then resume the run.",
+        ) from None
+
+
+async def commit(store: Store, batch: Batch, timeout: float = 30.0) -> None:
+    """Commit, riding out a store that is away and an acknowledgement that is lost."""
+    attempts = 0
+
+    async def attempt() -> None:
+        nonlocal attempts
+        attempts += 1
+        try:
+            await store.commit(batch)
+        except (Conflict, LeaseLost):
+            # The rival may be our own first attempt.
+            if attempts == 1 or not await _landed(store, batch):
+                raise
+
+    await patiently(attempt, timeout)
+
+
+async def _landed(store: Store, batch: Batch) -> bool:
+    """A batch is atomic, so any one of its writes that is there proves all of them."""
+    for write in batch.writes:
+        if isinstance(write, Put):
+            row = await store.get(batch.scope, write.row.kind, write.row.key)
+            if row and row.rev == write.row.rev + 1 and row.data == write.row.data:
+                return True
+    for write in batch.writes:
+        if isinstance(write, Append) and batch.fence and write.stream == batch.fence[0]:
+            last = write.entries[-1]
+            found = await store.load(batch.scope, write.stream, last.seq - 1, 1)
+            return bool(found) and loads(found[0].data) == loads(last.data)
+    return False
+
+
+class Item:
+    """An entry, some row writes, or both at once."""
+
+    __slots__ = ("data", "done", "kind", "last", "seq", "writes")
+
+    def __init__(
+        self,
+        kind: str = "",
+        data: bytes = b"",
+        writes: Sequence[Write] = (),
+        done: Callable[[Item, Conflict | None], None] | None = None,
+        last: bool = False,
+    ) -> None:
+        self.last = last
+        """It frees the lease, so nothing may share its batch from behind."""
+        self.kind, self.data, self.writes, self.done = kind, data, writes, done
+        self.seq = 0
+
+    def withdraw(self) -> bool:
+        """Drop the entry if it has not been sent to the store yet."""
+        if not self.seq:
+            self.kind = ""
+        return not self.seq
+
+
+class Writer:
+    """One batch is in flight at a time, and whatever arrives meanwhile goes in the next."""
+
+    def __init__(
+        self,
+        store: Store,
+        scope: str,
+        fence: tuple[str, int],
+        part: str,
+        last: int,
+        timeout: float,
+        on_fault: Callable[[BaseException], None],
+    ) -> None:
+        self._store, self._scope, self._fence, self._part = store, scope, fence, part
+        self._last, self._timeout, self._on_fault = last, timeout, on_fault
+        self._loop = asyncio.get_running_loop()
+        self._queue: list[Item] = []
+        self._pump: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self.closed = False
+
+    def submit(self, item: Item) -> None:
+        self._queue.append(item)
+        self._start()
+
+    def defer(self, item: Item) -> Item:
+        """Write it soon, and before anything submitted later, at no commit of its own."""
+        self._queue.append(item)
+        if self._timer is None and not self.closed:
+            self._timer = self._loop.call_later(LAZY_SECONDS, self._expire)
+        return item
+
+    def write(
+        self, kind: str = "", data: bytes = b"", writes: Sequence[Write] = ()
+    ) -> asyncio.Future[int]:
+        """Resolves to the entry's position once durable, and never if the writer faults."""
+        future: asyncio.Future[int] = self._loop.create_future()
+
+        def done(item: Item, conflict: Conflict | None) -> None:
+            if not future.done():
+                future.set_exception(conflict) if conflict else future.set_result(item.seq)
+
+        self.submit(Item(kind, data, writes, done))
+        return future
+
+    def close(self) -> None:
+        self.closed = True
+        if self._timer:
+            self._timer.cancel()
+        if self._pump and self._pump is not asyncio.current_task():
+            self._pump.cancel()
+
+    def _expire(self) -> None:
+        self._timer = None
+        self._start()
+
+    def _start(self) -> None:
+        if self._pump is None and not self.closed:
+            self._pump = self._loop.create_task(self._drain())
+
+    async def _drain(self) -> None:
+        try:
+            while self._queue:
+                items, self._queue = self._queue, []
+                await self._commit(items)
+        except Exception as error:
+            self.closed = True
+            self._on_fault(error)
+        finally:
+            self._pump = None
+
+    async def _commit(self, items: list[Item]) -> None:
+        conflict = None
+        if self.closed:
+            return
+        if len(items) == 1 or _fit_together(items):
+            entries: list[Entry] = []
+            writes: list[Write] = []
+            for item in items:
+                if item.kind:
+                    entries += split(
+                        self._last + len(entries) + 1, self._part, item.kind, item.data
+                    )
+                    item.seq = entries[-1].seq
+                writes += item.writes
+            if entries:
+                writes.insert(0, Append(self._fence[0], entries))
+            try:
+                if writes:
+                    batch = Batch(self._scope, writes, self._fence)
+                    await commit(self._store, batch, self._timeout)
+                self._last += len(entries)
+            except Conflict as error:
+                conflict = error
+            if conflict is None or len(items) == 1:
+                for item in items:
+                    if item.done:
+                        item.done(item, conflict)
+                return
+        # Halving finds the item that conflicts, and commits the others in their order.
+        await self._commit(items[: len(items) // 2])
+        await self._commit(items[len(items) // 2 :])
+
+
+def _fit_together(items: list[Item]) -> bool:
+    rows = [
+        (write.row.kind, write.row.key) if isinstance(write, Put) else (write.kind, write.key)
+        for item in items
+        for write in item.writes
+        if isinstance(write, Put | Remove)
+    ]
+    return (
+        len(rows) == len(set(rows))
+        and sum(len(item.data) for item in items) <= MAX_BATCH_BYTES
+        and not any(item.last for item in items[:-1])
+    )

@@ -1,0 +1,104 @@
+"""`@workflow`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+
+from onceward.errors import OncewardError
+from onceward.journal.calls import in_workflow
+from onceward.journal.fingerprint import fingerprint
+from onceward.journal.values import Signature, summarise
+from onceward.stores.protocol import MAX_NAME
+from onceward.workflows.context import Context
+from onceward.workflows.programs import Invocation, Program, register
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Body = Callable[Concatenate[Context, P], Awaitable[T]]
+
+
+class Workflow(Program[T], Generic[P, T]):
+    """Calling it binds and validates its arguments, and runs nothing."""
+
+    def __init__(self, function: Body[P, T], name: str | None = None) -> None:
+        self.name = name or function.__name__
+        plain = inspect.unwrap(function)
+        if not inspect.iscoroutinefunction(plain) or not inspect.signature(function).parameters:
+            raise OncewardError(
+                "workflow.invalid", f"Define {self.name} as: async def {self.name}(ctx, ...)."
+            )
+        if ":" in self.name or not self.name.isprintable() or len(self.name) > MAX_NAME:
+            raise OncewardError(
+                "workflow.invalid",
+                f"A workflow's name has at most {MAX_NAME} printable characters and no colon.",
+            )
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.signature = Signature(function, self.name, skip=1)
+        file = plain.__code__.co_filename
+        self.file = os.path.realpath(file) if os.path.isfile(file) else ""
+        if not in_workflow():
+            register(self)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Invocation[T]:
+        try:
+            values = self.signature.bind(args, kwargs)
+        except TypeError as error:
+            raise OncewardError("workflow.bad_arguments", f"{error}.") from None
+        for name, value in values.items():
+            try:
+                values[name] = self.signature.codecs[name].validate(value)
+            except ValueError as error:
+                raise self._refusal(f"argument {name!r}: {summarise(error)}") from None
+        return Invocation(self, self._encode(values))
+
+    def check_arguments(self, data: Any) -> dict[str, Any]:
+        return self._encode(self._decode(data))
+
+    def revise_arguments(self, stored: dict[str, Any], changes: Any) -> dict[str, Any]:
+        kept = {name: item for name, item in stored.items() if name in self.signature.parameters}
+        return super().revise_arguments(kept, changes)
+
+    def _encode(self, values: dict[str, Any]) -> dict[str, Any]:
+        self.signature.result.check()
+        return {
+            name: self.signature.codecs[name].encode(value, f"Argument {name!r} of {self.name}")
+            for name, value in values.items()
+        }
+
+    def _decode(self, data: Any) -> dict[str, Any]:
+        try:
+            return self.signature.decode(data)
+        except ValueError as error:
+            raise self._refusal(str(error)) from None
+
+    def _refusal(self, problem: str) -> OncewardError:
+        return OncewardError(
+            "workflow.bad_arguments",
+            f"{self.name}({', '.join(self.signature.parameters)}): {problem}",
+        )
+
+    @functools.cached_property
+    def code(self) -> str:
+        return fingerprint(self.function)
+
+    async def execute(self, arguments: dict[str, Any]) -> Any:
+        value = await self.signature.call(self._decode(arguments), Context())
+        return self.signature.result.encode(value, f"The result of {self.name}")
+
+    def output_of(self, data: Any) -> T:
+        value: T = self.signature.result.decode(data)
+        return value
+
+
+@overload
+def workflow(function: Body[P, T], /) -> Workflow[P, T]: ...
+@overload
+def workflow(*, name: str | None = None) -> Callable[[Body[P, T]], Workflow[P, T]]: ...
+def workflow(function: Any = None, /, *, name: str | None = None) -> Any:
+    """Make an async function, whose first parameter is a `Context`, a durable workflow."""
+    return functools.partial(Workflow, name=name) if function is None else Workflow(function, name)

@@ -1,0 +1,116 @@
+"""Programs: what a run executes, and how a process finds one that it has loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from onceward.errors import OncewardError
+from onceward.journal.runs import RunRow
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Program(Generic[T_co]):
+    """A workflow, or anything else that runs as one. Arguments and output are JSON data."""
+
+    name: str
+    """Stored with the run. A worker claims only runs whose program it has."""
+    file = ""
+
+    @property
+    def code(self) -> str:
+        """A hash of what it does."""
+        return ""
+
+    def check_arguments(self, data: Any) -> dict[str, Any]:
+        """Arguments from outside, as they are stored."""
+        raise OncewardError("workflow.bad_arguments", f"{self.name} takes no new arguments.")
+
+    def revise_arguments(self, stored: dict[str, Any], changes: Any) -> dict[str, Any]:
+        """The arguments of a resume that was given `changes`."""
+        return self.check_arguments(stored | changes if isinstance(changes, dict) else changes)
+
+    async def execute(self, arguments: dict[str, Any]) -> Any:
+        """The body, on the workflow's loop."""
+        raise NotImplementedError
+
+    def output_of(self, data: Any) -> T_co:
+        """Raises `ValueError` if `data` no longer fits its type."""
+        return data  # type: ignore[no-any-return]
+
+    def with_json(self, data: Any) -> Invocation[T_co]:
+        """Like calling it, with arguments that came as JSON."""
+        return Invocation(self, self.check_arguments(data))
+
+
+class Invocation(Generic[T_co]):
+    """A program with its arguments. Nothing runs until an engine or a workflow is given it."""
+
+    __slots__ = ("arguments", "program")
+
+    def __init__(self, program: Program[T_co], arguments: dict[str, Any]) -> None:
+        self.program, self.arguments = program, arguments
+
+    def __await__(self) -> Any:
+        name = self.program.name
+        raise OncewardError(
+            "workflow.not_started",
+            f"Calling {name} only binds its arguments. "
+            f"Await engine.run({name}(...)), or ctx.workflow({name}(...)) inside a workflow.",
+        )
+
+
+def as_invocation(value: Any) -> Invocation[Any]:
+    if not isinstance(value, Invocation):
+        raise OncewardError(
+            "workflow.not_bound",
+            f"Expected a call of a @workflow, as in flow(arguments); got {value!r:.80}.",
+        )
+    return value
+
+
+class Family(NamedTuple):
+    """Programs of one kind, whose names start with the same `prefix:`."""
+
+    find: Callable[[RunRow], Program[Any] | None]
+    names: Callable[[], Iterable[str]]
+
+
+WORKFLOWS: dict[str, dict[str, Program[Any]]] = {}
+"""By name and then by file. A new definition in the same file replaces the old."""
+FAMILIES: dict[str, Family] = {}
+
+
+def register(program: Program[Any]) -> None:
+    files = WORKFLOWS.setdefault(program.name, {})
+    files.pop(program.file, None)
+    files[program.file] = program
+
+
+def loaded_names() -> list[str]:
+    return [*WORKFLOWS, *(name for family in FAMILIES.values() for name in family.names())]
+
+
+def loaded(name: str, file: str = "") -> Program[Any] | None:
+    """The workflow of that name from that file, or else the newest of that name."""
+    files = WORKFLOWS.get(name, {})
+    return files.get(file) or next(reversed(files.values()), None)
+
+
+def program_of(run: RunRow) -> Program[Any] | None:
+    prefix, colon, _ = run.workflow.partition(":")
+    if colon and prefix in FAMILIES:
+        return FAMILIES[prefix].find(run)
+    return loaded(run.workflow, run.file)
+
+
+def require_program(run: RunRow) -> Program[Any]:
+    program = program_of(run)
+    if program is None:
+        raise OncewardError(
+            "workflow.not_loaded",
+            f"This process has not loaded {run.workflow}. "
+            f"Import {run.file or 'its definition'} first, or use: onceward resume {run.id}",
+        )
+    return program

@@ -1,0 +1,81 @@
+"""A run that is one agent's task, with no workflow around it."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import msgspec
+
+from onceward.agents import definition, tools
+from onceward.agents.definition import Agent, Prompt
+from onceward.agents.output import Output
+from onceward.journal.keys import identifier
+from onceward.journal.runs import RunRow
+from onceward.journal.values import codec_for
+from onceward.models.protocol import Media
+from onceward.workflows.context import Context
+from onceward.workflows.programs import FAMILIES, Family, Invocation, Program
+
+_VARIANTS: dict[str, Agent[Any]] = {}
+"""Agents that were made for one call, by a hash of their options."""
+MAX_VARIANTS = 1000
+
+
+class TaskProgram(Program[Any]):
+    def __init__(self, name: str, agent: Agent[Any]) -> None:
+        self.name, self._agent = name, agent
+        self._codec = codec_for(Any if isinstance(agent.output, dict) else agent.output)
+        functions = (getattr(tool, "function", None) for tool in agent.tools)
+        self.file = next((inspect.getfile(f) for f in functions if inspect.isfunction(f)), "")
+
+    async def execute(self, arguments: dict[str, Any]) -> Any:
+        prompt = msgspec.convert(arguments["prompt"], str | list[str | Media])
+        result = await Context().agent(self._agent, prompt, **arguments["task"])
+        return self._codec.encode(result.output, "The task's output")
+
+    def output_of(self, data: Any) -> Any:
+        return self._codec.decode(data)
+
+
+def task_invocation(agent: Agent[Any], prompt: Prompt, task: dict[str, Any]) -> Invocation[Any]:
+    """`task` holds the options that belong to this task and not to its agent."""
+    arguments = {"prompt": msgspec.to_builtins(prompt), "task": task}
+    name = agent.name
+    if definition.LOADED.get(name) is not agent:
+        arguments["agent"] = _options(agent)
+        name = identifier(arguments["agent"])[:8]
+        _VARIANTS.pop(name, None)
+        _VARIANTS[name] = agent
+        if len(_VARIANTS) > MAX_VARIANTS:
+            del _VARIANTS[next(iter(_VARIANTS))]
+    return Invocation(TaskProgram(f"task:{name}", agent), arguments)
+
+
+def _options(agent: Agent[Any]) -> dict[str, Any]:
+    model = agent.model
+    return {
+        "name": agent.name,
+        "instructions": agent.instructions,
+        "model": model if model is None or isinstance(model, str) else model.id,
+        "tools": [getattr(tool, "name", type(tool).__name__) for tool in agent.tools],
+        "output": None if agent.output is str else Output(agent.output).plain,
+        "settings": msgspec.to_builtins(agent.settings),
+        "max_turns": agent.max_turns,
+        "timeout": agent.timeout,
+        "output_retries": agent.output_retries,
+    }
+
+
+def _find(run: RunRow) -> Program[Any] | None:
+    name, options = run.workflow.removeprefix("task:"), (run.arguments or {}).get("agent")
+    agent = _VARIANTS.get(name) if options else definition.LOADED.get(name)
+    if agent is None and options and all(tool in tools.LOADED for tool in options["tools"]):
+        options = {**options, "tools": [tools.LOADED[tool] for tool in options["tools"]]}
+        label = options.pop("name")
+        agent = Agent("", **options)
+        agent.name = label
+    return TaskProgram(run.workflow, agent) if agent else None
+
+
+FAMILIES["task"] = Family(_find, lambda: (f"task:{n}" for n in [*definition.LOADED, *_VARIANTS]))
