@@ -1,0 +1,23 @@
+"""Ready-made sets of tools. Give one to an agent in `tools=[...]`, beside single tools."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onceward.agents.tools import Toolset as Toolset
+
+# Loaded on first use, so that one toolset does not pay for another's imports.
+_HOMES = {
+    "Toolset": "onceward.agents.tools",
+}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'onceward.toolsets' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__
