@@ -142,9 +142,7 @@ class Run(Struct, Generic[T_co], frozen=True, kw_only=True):
     cwd: str = ""
 
 
-EventType = Literal[
-    "started", "text", "result", "reused", "gate", "timer", "phase", "log", "status"
-]
+EventType = Literal["started", "text", "result", "reused", "gate", "phase", "log", "status"]
 
 
 class Event(Struct, frozen=True, kw_only=True):
@@ -202,3 +200,36 @@ class Preview(Struct, frozen=True, kw_only=True):
     """What the live and unseen model calls cost before."""
     error: Failure | None = None
     """Set when the workflow fails on recorded results alone."""
+
+
+class Cost(Struct, frozen=True):
+    paid: Usage = Usage()
+    reused: Usage = Usage()
+    lost: Usage = Usage()
+    """The most that the line may have paid for requests whose replies were never recorded."""
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    """Everything that a run did."""
+
+    run_id: str
+    events: list[Event]
+    """Its stored events in order, and "started" for model requests now in flight."""
+    total: Cost
+    by_agent: dict[str, Cost]
+    by_phase: dict[str, Cost]
+    by_model: dict[str, Cost]
+    cursor: str
+    """Pass it to `Engine.events` to follow on from here."""
+
+
+class Turn(Struct, frozen=True, kw_only=True):
+    """One line of a task's transcript."""
+
+    role: Literal["system", "user", "assistant", "reasoning", "call", "result"]
+    text: str
+    name: str = ""
+    """The model or the tool."""
+    is_error: bool = False
+    reused: bool = False
+    usage: Usage | None = None

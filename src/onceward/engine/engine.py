@@ -6,22 +6,37 @@ import asyncio
 import contextlib
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from onceward.agents.definition import Agent, Prompt
 from onceward.clock import Clock
+from onceward.engine.following import follow_run, is_settled
 from onceward.engine.host import Host
 from onceward.engine.lines import Lines, Revision
+from onceward.engine.reports import report, transcript
 from onceward.engine.views import views
 from onceward.engine.worker import Worker
 from onceward.errors import OncewardError, suggest
 from onceward.journal.gates import GATE, decide, gate_of
+from onceward.journal.leases import is_available
 from onceward.journal.owner import Observer, Timing
 from onceward.journal.runs import RUN, RunRow, find_row, run_of
 from onceward.models.config import Config, load_config
 from onceward.models.protocol import Model
-from onceward.records import STATUSES, Budget, Decision, Gate, Preview, Run, Status, Verdict
+from onceward.records import (
+    STATUSES,
+    Budget,
+    Decision,
+    Event,
+    Gate,
+    Preview,
+    Report,
+    Run,
+    Status,
+    Turn,
+    Verdict,
+)
 from onceward.stores import store_from
 from onceward.stores.protocol import MAX_NAME, Conflict, Query, Store
 from onceward.workflows.context import TaskOptions, split_task
@@ -211,10 +226,7 @@ class Engine:
         async with asyncio.timeout(timeout):
             while True:
                 lease, found = await self.lines.lease(line), await self._newest(line)
-                due = lease and (lease.holder or (lease.due_in is not None and lease.due_in <= 0))
-                if found.status not in ("queued", "running") and not (
-                    found.status == "parked" and due
-                ):
+                if is_settled(found, lease):
                     return await self._view(found)
                 await asyncio.sleep(pause)
                 pause = min(pause * 1.5, 0.25)
@@ -258,6 +270,34 @@ class Engine:
         for row in rows:
             await row.fill(self.store, self.scope)
         return await views(self.store, self.scope, rows, raw=raw)
+
+    async def events(
+        self, run: RunRef, after: str = "", *, follow: bool = True
+    ) -> AsyncIterator[Event]:
+        """A run's events past the cursor `after`, until it ends or parks.
+
+        "started" and "text" events come only from the process that executes the run.
+        """
+        events = follow_run(self.host, self.scope, await self._row(run), after, follow)
+        async with contextlib.aclosing(events):
+            async for event in events:
+                yield event
+
+    async def report(self, run: RunRef) -> Report:
+        """Every call of a run, and its cost by agent, phase and model."""
+        row = await self._row(run)
+        lease = await self.lines.lease(row.line) if row.status == "running" else None
+        executing = lease is not None and not is_available(lease)
+        return report(row, await self.store.load(self.scope, row.line), executing)
+
+    async def transcript(self, run: RunRef, task: str) -> list[Turn]:
+        """What one agent was asked, said and did. `task` is its id or its label."""
+        return transcript((await self.report(run)).events, task)
+
+    async def locate(self, run: RunRef) -> str | None:
+        """Where a person can read the run's journal: a path or a command."""
+        row = await self._row(run)
+        return self.store.locate(self.scope, row.line, row.id)
 
     async def gates(self, run: RunRef | None = None, *, limit: int | None = None) -> list[Gate]:
         """The open gates of the scope, or of one run's line, oldest first."""

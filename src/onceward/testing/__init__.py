@@ -2,12 +2,23 @@
 
 from typing import TYPE_CHECKING
 
+from onceward.testing.clock import FakeClock
+from onceward.testing.crash import Crashed, CrashingStore
 from onceward.testing.scripted import ScriptedModel, call, prompt_of, results_of, turn_of
 
 if TYPE_CHECKING:
     from onceward.testing.contract import StoreContract as StoreContract
 
-__all__ = ["ScriptedModel", "call", "prompt_of", "results_of", "turn_of"]
+__all__ = [
+    "Crashed",
+    "CrashingStore",
+    "FakeClock",
+    "ScriptedModel",
+    "call",
+    "prompt_of",
+    "results_of",
+    "turn_of",
+]
 
 if not TYPE_CHECKING:
 
