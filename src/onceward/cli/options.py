@@ -1,0 +1,107 @@
+"""The options that every command takes, and JSON given on the command line."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from onceward.cli.output import Output
+from onceward.cli.session import Session
+from onceward.errors import OncewardError
+
+MAX_JSON_BYTES = 64 * 2**20
+
+RunId = Annotated[str, Argument(metavar="RUN", help="A run's id, or the start of it.")]
+
+
+def _shared(
+    *,
+    store: Annotated[
+        str | None,
+        Option(
+            metavar="URL",
+            envvar="ONCEWARD_STORE",
+            help="Where runs are kept. Default: .onceward/store.db.",
+        ),
+    ] = None,
+    scope: Annotated[
+        str | None,
+        Option(metavar="NAME", envvar="ONCEWARD_SCOPE", help="The tenant. Default: default."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option(metavar="NAME", envvar="ONCEWARD_MODEL", help="The default model: provider:name."),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON value on stdout.")] = False,
+) -> None: ...
+
+
+_SHARED = list(inspect.signature(_shared, eval_str=True).parameters.values())
+
+
+def command(function: Callable[..., Any]) -> Callable[..., int]:
+    """Give typer a command written as `def name(session, ...)`, with or without `async`.
+
+    It returns its exit status, or nothing for 0. An `OncewardError` is printed, with status 1.
+    """
+
+    def invoke(
+        store: str | None, scope: str | None, model: str | None, as_json: bool, **own: Any
+    ) -> int:
+        session = Session(Output(as_json), store, scope, model)
+        return session.execute(lambda: function(session, **own))
+
+    own = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
+    signature = inspect.Signature([*own, *_SHARED])
+    vars(invoke)["__signature__"] = signature
+    invoke.__annotations__ = {name: p.annotation for name, p in signature.parameters.items()}
+    invoke.__doc__ = function.__doc__
+    return invoke
+
+
+def read_json(given: str, what: str) -> Any:
+    """The value of `JSON`, `@FILE`, or `@-` for standard input."""
+    if not given.startswith("@"):
+        return _parse(given, what, " Text needs double quotes, inside the shell's single ones.")
+    name = given[1:]
+    try:
+        with sys.stdin.buffer if name == "-" else Path(name).expanduser().open("rb") as file:
+            data = file.read(MAX_JSON_BYTES + 1)
+    except OSError as error:
+        raise OncewardError("cli.bad_file", f"Cannot read {name}: {error.strerror}.") from None
+    if len(data) > MAX_JSON_BYTES:
+        raise OncewardError("cli.bad_file", f"{name} is over the limit of 64 MiB.")
+    return _parse(data, name, "")
+
+
+def read_arguments(given: str | None) -> dict[str, Any] | None:
+    value = None if given is None else read_json(given, "--args")
+    if given is not None and not isinstance(value, dict):
+        raise OncewardError(
+            "cli.bad_json", """--args takes an object of names and values, as in '{"n": 3}'."""
+        )
+    return value
+
+
+def _parse(data: str | bytes, what: str, hint: str) -> Any:
+    try:
+        return json.loads(data, object_pairs_hook=_unique)
+    except UnicodeDecodeError:
+        raise OncewardError("cli.bad_json", f"{what} is not UTF-8. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise OncewardError("cli.bad_json", f"{what} is not valid JSON: {error}.{hint}") from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r} appears twice")
+        found[key] = value
+    return found

@@ -1,0 +1,116 @@
+"""Runs, gates and spend in words."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from onceward.cli.output import brief, json_text
+from onceward.cli.session import Session
+
+if TYPE_CHECKING:
+    from onceward.records import Gate, Run, Usage
+
+GATES_SHOWN = 5
+REASONS_SHOWN = 10
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def when(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+
+
+def dollars(usage: Usage) -> str:
+    if usage.unpriced and usage.unpriced >= usage.requests:
+        return "no price"
+    return f"${usage.usd:,.4f}" + (f" + {usage.unpriced:,} unpriced" if usage.unpriced else "")
+
+
+def spend(usage: Usage) -> str:
+    if not usage.requests:
+        return "0 requests"
+    return f"{count(usage.requests, 'request')}, {count(usage.tokens, 'token')}, {dollars(usage)}"
+
+
+def value_text(value: Any) -> str:
+    return value if isinstance(value, str) else json_text(value, indent=2)
+
+
+def call_name(kind: str, name: str, label: str) -> str:
+    what = "reply" if kind == "model" else brief(name, 40)
+    return f"{brief(label, 60)}: {what}" if label else what
+
+
+def reason_lines(reasons: Counter[tuple[str, str]]) -> Iterator[str]:
+    """`reasons` counts calls by their name and the reason that they were live."""
+    for (name, why), calls in reasons.most_common(REASONS_SHOWN):
+        yield f"  {name}{f' ({calls:,} calls)' if calls > 1 else ''}: {brief(why, 400)}"
+    if rest := sum(calls for _, calls in reasons.most_common()[REASONS_SHOWN:]):
+        yield f"  and {count(rest, 'more call')}"
+
+
+def gate_lines(session: Session, gate: Gate) -> Iterator[str]:
+    """Arguments are never shortened: what is shown is what runs."""
+    from onceward.journal.gates import VERDICTS
+
+    label = f" ({brief(gate.label)})" if gate.label else ""
+    yield f"Gate {gate.id}: {gate.kind}, in run {gate.run_id}{label}"
+    yield from (f"  | {line}" for line in gate.message.splitlines())
+    earlier, tool = gate.earlier, brief(gate.tool)
+    if gate.kind not in ("question", "budget"):
+        yield f"  this call:    {tool} {json_text(gate.arguments)}"
+    if earlier:
+        outcome = {"returned": f"returned {brief(json_text(earlier.result), 400)}"}
+        yield f"  earlier call: {tool} {json_text(earlier.arguments)}"
+        yield f"                in run {earlier.run_id}: " + outcome.get(
+            earlier.outcome, f"outcome {earlier.outcome}"
+        )
+    if gate.answer_schema:
+        yield f"  answer type:  {json_text(gate.answer_schema)}"
+    if gate.expires_at:
+        yield f"  expires:      {when(gate.expires_at)}"
+    for verdict in VERDICTS[gate.kind]:
+        if verdict != "reuse" or (earlier and earlier.outcome != "unknown"):
+            words = (verdict, gate.id, "JSON") if verdict == "answer" else (verdict, gate.id)
+            yield f"  {session.command_line(*words)}"
+
+
+def next_lines(session: Session, *words: str) -> list[str]:
+    if (session.store_url or "").strip().lower().startswith("memory:"):
+        return ["The memory store keeps nothing, so no later command can see this run."]
+    return [f"Next: {session.command_line(*words)}"]
+
+
+def status_lines(session: Session, run: Run[Any]) -> Iterator[str]:
+    if run.error:
+        yield from run.error.traceback.splitlines()
+        yield f"error: {run.error}"
+    waiting = f": {run.waiting}" if run.waiting else ""
+    until = f", until {when(run.wakes_at)}" if run.wakes_at else ""
+    yield f"Run {run.id} ({run.workflow}) {run.status}{waiting}{until}."
+    yield f"Paid: {spend(run.usage)}."
+    if run.resumed_from:
+        yield f"Saved by reuse: {spend(run.saved)}."
+    for gate in run.gates[:GATES_SHOWN]:
+        yield from gate_lines(session, gate)
+    if len(run.gates) > GATES_SHOWN:
+        more = count(len(run.gates) - GATES_SHOWN, "more gate")
+        yield f"And {more}: {session.command_line('gates', run.id)}"
+
+
+def advice(session: Session, run: Run[Any]) -> list[str]:
+    """The command that moves a run on."""
+    if run.gates and run.status != "diverged":
+        gate = run.gates[0]
+        if gate.kind in ("question", "budget"):
+            return next_lines(session, "answer", gate.id, "JSON")
+        # Repeating an effect is never the suggested choice.
+        if gate.kind != "approval":
+            return next_lines(session, "gates", run.id)
+        return next_lines(session, "approve", gate.id)
+    return next_lines(session, "show" if run.status == "completed" else "resume", run.id)
