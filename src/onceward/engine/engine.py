@@ -15,6 +15,7 @@ from onceward.engine.following import follow_run, is_settled
 from onceward.engine.host import Host
 from onceward.engine.lines import Lines, Revision
 from onceward.engine.reports import report, transcript
+from onceward.engine.telemetry import configured_observer
 from onceward.engine.views import views
 from onceward.engine.worker import Worker
 from onceward.errors import OncewardError, suggest
@@ -80,6 +81,8 @@ class Engine:
             self.host.observers.append(on_event)
 
     async def __aenter__(self) -> Self:
+        if not self.host.is_open and (telemetry := configured_observer()):
+            self.host.observers.append(telemetry)
         await self.host.open()
         return self
 

@@ -51,7 +51,9 @@ class Story:
             self._past |= kind == "begin" and item.created_at > run.created_at
             if self._past:
                 continue
-            if kind == "sent":
+            if kind == "sent" and not item.usage.requests:  # it takes back the one before
+                self.unanswered.pop((entry.part, item.key), None)
+            elif kind == "sent":
                 if earlier := self.unanswered.get((entry.part, item.key)):
                     self.lost.append(earlier)
                 self.unanswered[entry.part, item.key] = item

@@ -15,6 +15,7 @@ from onceward.journal.entries import Record
 from onceward.journal.events import call_event
 from onceward.journal.gates import GATE, put_gate
 from onceward.journal.keys import identifier
+from onceward.journal.notices import Notices
 from onceward.journal.values import summarise
 from onceward.journal.writer import Item
 from onceward.records import Decision, Gate, GateKind
@@ -128,7 +129,9 @@ class Live:
             if not stored.done():
                 stored.set_result(not conflict)
 
-        owner.writer.submit(Item(writes=[put], done=done))
+        notices = owner.memo.get(Notices)
+        told = notices.of("gate.opened", gate.id) if notices and gate.state == "open" else []
+        owner.writer.submit(Item(writes=[put, *told], done=done))
         return stored
 
     async def _change(self, gate: Gate) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import reprlib
 import sys
 import typing
 from collections.abc import Callable, Mapping
@@ -65,7 +66,7 @@ class Codec:
                 return data
             problem = _difference(value, back, "")
         except (ValueError, TypeError, RecursionError) as error:
-            problem = summarise(error)
+            problem = f"{summarise(error)}, in {_shown(value)}"
         hint = "Annotate its type" if self._untyped else f"It must be an exact {self.name}"
         raise OncewardError(
             "value.refused",
@@ -155,8 +156,11 @@ def _difference(value: Any, back: Any, path: str) -> str:
         for name, before, after in pairs:
             if before != after:
                 return _difference(before, after, f"{path}[{name!r}]")
-    shown = "NaN" if isinstance(value, float) and value != value else f"{value!r:.80}"
-    return f"{path + ' = ' if path else ''}{shown} would become {back!r:.80}"
+    return f"{path + ' = ' if path else ''}{_shown(value)} would become {_shown(back)}"
+
+
+def _shown(value: Any) -> str:
+    return re.sub(r"\bnan\b", "NaN", reprlib.repr(value))
 
 
 class Signature:

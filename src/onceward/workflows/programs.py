@@ -31,6 +31,10 @@ class Program(Generic[T_co]):
         """The arguments of a resume that was given `changes`."""
         return self.check_arguments(stored | changes if isinstance(changes, dict) else changes)
 
+    def remember(self, extra: dict[str, Any]) -> dict[str, Any]:
+        """A run's `extra`, with what another process needs in order to find this program."""
+        return extra
+
     async def execute(self, arguments: dict[str, Any]) -> Any:
         """The body, on the workflow's loop."""
         raise NotImplementedError
