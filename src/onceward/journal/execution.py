@@ -132,7 +132,13 @@ class Execution:
                     self._release_live(call, record)
                 else:
                     return self.settled()
-            self.schedule()
+            if work := loop.held:
+                # It stays scheduled, and so not idle, which keeps the run from parking.
+                loop.held, self._scheduled = None, True
+                done = asyncio.wrap_future(work, loop=self.host)
+                done.add_done_callback(lambda _: self._drive(), context=self._context)
+            else:
+                self.schedule()
         except Exception as error:
             self.fault(error)
 

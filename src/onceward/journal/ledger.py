@@ -87,9 +87,11 @@ class Ledger:
             elif kind == "timer":
                 self.timers[item.key] = item, begin
             elif kind == "sent":
-                if (part, item.key) in sent:
-                    self.lost.append(sent[part, item.key])
-                sent[part, item.key] = item
+                before = sent.pop((part, item.key), None)
+                # One that counts no request takes back the one before: the provider refused it.
+                if item.usage.requests:
+                    self.lost += [before] if before else []
+                    sent[part, item.key] = item
             elif kind == "note":
                 self.notes += mine
             elif kind == "begin":

@@ -11,6 +11,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextvars import Context
 from typing import Any, NoReturn
 
@@ -33,6 +34,8 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         self.now = now
         """The time of the latest result released, so that `loop.time()` replays."""
         self.ready: deque[asyncio.Handle] = deque()
+        self.held: Future[Any] | None = None
+        """Set by a task that is about to yield: nothing else moves until this is done."""
         self._set_timer = set_timer
         self._tasks: list[asyncio.Task[Any]] = []
         self._prune_at = 64
@@ -59,7 +62,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
                             handle._run()
                         except SystemExit:  # it stays on its task, and fails only this run
                             pass
-                    if ready and time.monotonic() > until:
+                    if self.held or (ready and time.monotonic() > until):
                         return False
         finally:
             _set_running(host)
@@ -75,6 +78,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         self._closed = True
         self._rounds = 0
         for _ in range(8):
+            self.held = None
             if not (tasks := self.unfinished()):
                 return
             for task in tasks:
