@@ -57,24 +57,38 @@ class Tool(Step[P, T]):
             )
         description, schema = inspect.getdoc(self.function) or "", self.signature.schema
         if "\n" in description:
-            import docstring_parser
-
-            parsed = docstring_parser.parse(description)
-            description = (parsed.description or "").strip()
-            properties = {name: dict(item) for name, item in schema["properties"].items()}
-            for parameter in parsed.params:
-                if parameter.arg_name in properties and parameter.description:
-                    properties[parameter.arg_name].setdefault("description", parameter.description)
-            schema = {**schema, "properties": properties}
+            description, schema = _documented(description, schema)
         return ToolSpec(self.name, description, schema)
 
     async def use(self, arguments: Any, slots: asyncio.Semaphore) -> tuple[str, bool]:
         try:
-            call = ToolUse(self, self.decode_arguments(arguments), slots)
+            call = self.use_of(self.decode_arguments(arguments), slots)
         except (ValueError, OncewardError) as error:
             raise BadArguments(str(error)) from None
         outcome: tuple[str, bool] = await call.run()
         return outcome
+
+    def use_of(self, values: dict[str, Any], slots: asyncio.Semaphore) -> ToolUse:
+        return ToolUse(self, values, slots)
+
+
+def _documented(docstring: str, schema: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Move what a Google, NumPy or Sphinx docstring says of each parameter into the schema."""
+    import docstring_parser
+
+    parsed = docstring_parser.parse(docstring)
+    if not parsed.params:
+        return docstring, schema
+    properties = {name: dict(item) for name, item in schema["properties"].items()}
+    for parameter in parsed.params:
+        if parameter.arg_name in properties and parameter.description:
+            properties[parameter.arg_name].setdefault("description", parameter.description)
+    paragraphs = [(parsed.description or "").strip()]
+    for section in parsed.meta:
+        said = filter(None, (getattr(section, "snippet", None), section.description))
+        if section not in parsed.params and (text := "\n".join(said)):
+            paragraphs.append(f"{section.args[0].capitalize()}: {text}")
+    return "\n\n".join(paragraphs).strip(), {**schema, "properties": properties}
 
 
 class ToolUse(StepCall):

@@ -5,9 +5,19 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from onceward.agents.tools import Toolset as Toolset
+    from onceward.toolsets.mcp import MCP as MCP
+    from onceward.toolsets.shell import Shell as Shell
+    from onceward.toolsets.workspace import Workspace as Workspace
+    from onceward.toolsets.worktrees import Worktree as Worktree
+    from onceward.toolsets.worktrees import worktree as worktree
 
 # Loaded on first use, so that one toolset does not pay for another's imports.
 _HOMES = {
+    "MCP": "onceward.toolsets.mcp",
+    "Shell": "onceward.toolsets.shell",
+    "Workspace": "onceward.toolsets.workspace",
+    "Worktree": "onceward.toolsets.worktrees",
+    "worktree": "onceward.toolsets.worktrees",
     "Toolset": "onceward.agents.tools",
 }
 

@@ -1,0 +1,152 @@
+"""Files under one root, which no path or symbolic link can leave."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from onceward.errors import OncewardError
+from onceward.journal.keys import new_id
+from onceward.toolsets.worktrees import Worktree
+
+HIDDEN = (".env", ".env.local", ".env.*.local", ".onceward")
+UNWALKED = frozenset({".git", ".venv", "__pycache__", "node_modules"})
+MAX_FILE_BYTES = 4 * 1024 * 1024
+
+Root = str | os.PathLike[str]
+
+
+class Folder:
+    """Making one touches no file, since a replay makes it again where the root may be gone."""
+
+    def __init__(self, root: Root, hidden: Sequence[str]) -> None:
+        self.path = os.path.abspath(os.path.expanduser(root))
+        self.worktree = root if isinstance(root, Worktree) else None
+        self.hidden = [hidden] if isinstance(hidden, str) else list(hidden)
+
+    def root(self) -> Path:
+        if self.worktree:
+            self.worktree.restore()
+        if not os.path.isdir(self.path):
+            raise OncewardError("workspace.missing", f"{self.path} is not a folder. Create it.")
+        return Path(self.path).resolve()
+
+    def hides(self, name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name.lower(), hidden.lower()) for hidden in self.hidden)
+
+    def locate(self, path: str) -> tuple[Path, tuple[str, ...]]:
+        """The root, and the names that lead from it to `path` once links are followed."""
+        root = self.root()
+        target = Path(os.path.realpath(root / path))
+        if not target.is_relative_to(root):
+            raise refused(path, "is outside the workspace. Use a path relative to its root")
+        parts = target.relative_to(root).parts
+        if any(map(self.hides, (*parts, os.path.basename(path)))):
+            raise refused(path, "is hidden from agents")
+        return root, parts
+
+    @contextlib.contextmanager
+    def _parent(self, path: str, writing: bool) -> Iterator[tuple[int, str]]:
+        """Opens each folder without following links, in case one was swapped since `locate`."""
+        root, parts = self.locate(path)
+        if not parts:
+            raise refused(path, "is a folder")
+        # Git runs what its hooks and configuration say, outside any sandbox.
+        if writing and ".git" in map(str.lower, parts):
+            raise refused(path, "belongs to git and cannot be written")
+        with contextlib.ExitStack() as stack:
+
+            def enter(name: Any, inside: int | None) -> int:
+                folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=inside)
+                stack.callback(os.close, folder)
+                return folder
+
+            try:
+                folder = enter(root, None)
+                for name in parts[:-1]:
+                    if writing:
+                        with contextlib.suppress(FileExistsError):
+                            os.mkdir(name, dir_fd=folder)
+                    folder = enter(name, folder)
+                yield folder, parts[-1]
+            except OSError as error:
+                code = "not_found" if isinstance(error, FileNotFoundError) else "io"
+                raise OncewardError(f"workspace.{code}", f"{path}: {error.strerror}.") from None
+
+    def read(self, path: str) -> str:
+        """The text as it is stored, with any byte order mark and carriage returns."""
+        with self._parent(path, False) as (folder, name):
+            _mode(folder, name, path)
+            opened = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+            with open(opened, "rb") as file:
+                data = _capped(path, file.read(MAX_FILE_BYTES + 1))
+        with contextlib.suppress(UnicodeDecodeError):
+            if b"\0" not in data:
+                return data.decode()
+        raise refused(path, "is not UTF-8 text: it is binary, or in another encoding")
+
+    def write(self, path: str, text: str) -> None:
+        """Replace the file whole, and durably, since the journal will say that it was written."""
+        data = _capped(path, text.encode())
+        with self._parent(path, True) as (folder, name):
+            mode, temporary = None, f".onceward-{new_id()}.tmp"
+            with contextlib.suppress(FileNotFoundError):
+                mode = _mode(folder, name, path)
+            if mode is not None and not mode & 0o222:
+                raise refused(path, "is read-only")
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            try:
+                with open(os.open(temporary, flags, 0o666, dir_fd=folder), "wb") as file:
+                    if mode is not None:
+                        os.fchmod(file.fileno(), mode)
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
+            except OSError:
+                with contextlib.suppress(OSError):
+                    os.unlink(temporary, dir_fd=folder)
+                raise
+            os.fsync(folder)
+
+    def walk(self, path: str, glob: str) -> Iterator[str]:
+        """The files at or under `path`, in a fixed order. Links to folders are not entered."""
+        root, parts = self.locate(path)
+        start = root.joinpath(*parts)
+        if not start.exists():
+            raise OncewardError("workspace.not_found", f"{path}: No such file or directory.")
+        if not start.is_dir():
+            yield "/".join(parts)
+        for folder, folders, files in os.walk(start):
+            folders[:] = sorted(n for n in folders if n not in UNWALKED and not self.hides(n))
+            for name in sorted(files):
+                found = Path(folder, name).relative_to(root).as_posix()
+                if name not in UNWALKED and not self.hides(name) and _matches(found, glob):
+                    yield found
+
+
+def _matches(path: str, glob: str) -> bool:
+    """`*` crosses folders, and a pattern may start at any depth."""
+    return fnmatch.fnmatchcase(f"/{path}", "*/" + glob.replace("**/", "*"))
+
+
+def _mode(folder: int, name: str, path: str) -> int:
+    mode = os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode
+    if not stat.S_ISREG(mode):
+        raise refused(path, "is a folder" if stat.S_ISDIR(mode) else "is not a regular file")
+    return mode & 0o777
+
+
+def _capped(path: str, data: bytes) -> bytes:
+    if len(data) > MAX_FILE_BYTES:
+        raise refused(path, f"is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    return data
+
+
+def refused(path: str, problem: str) -> OncewardError:
+    return OncewardError("workspace.refused", f"{path[:200]} {problem}.")

@@ -1,0 +1,204 @@
+"""The tools of an MCP server, journaled like any others."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from onceward.agents.resources import Resources
+from onceward.errors import OncewardError, require, suggest
+from onceward.journal.calls import Call, here
+from onceward.journal.entries import Record
+from onceward.journal.fingerprint import fingerprint
+from onceward.journal.keys import digest, identifier
+from onceward.journal.live import LIVE, Live
+from onceward.models.protocol import ToolSpec
+from onceward.records import Effect
+from onceward.toolsets.bound import BoundCall, BoundTool, Home
+from onceward.toolsets.mcp_address import Address, Word, address_of
+
+if TYPE_CHECKING:
+    from onceward.toolsets.mcp_connection import Connection
+
+MCPApproval = bool | Literal["writes"] | Collection[str] | Callable[[str, dict[str, Any]], bool]
+MAX_NAME = 64
+_SALT = os.urandom(16).hex()
+
+
+class MCP:
+    """A server at a URL (streamable HTTP), or one that a command starts (stdio).
+
+    Nothing connects until a call runs live. Options name tools as the server does.
+    """
+
+    def __init__(
+        self,
+        server: str | Sequence[Word],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: Word | None = None,
+        headers: Mapping[str, str] | None = None,
+        label: str = "",
+        prefix: str = "",
+        include: Collection[str] | None = None,
+        exclude: Collection[str] = (),
+        read_only: bool = False,
+        effects: Mapping[str, Effect] | None = None,
+        approval: MCPApproval = False,
+        timeout: float = 300.0,
+    ) -> None:
+        self.address = address = address_of(server, cwd, env, headers, label)
+        self.home = Home(address.id, f"the MCP server {address.shown}")
+        self.prefix, self.read_only, self.timeout = prefix, read_only, timeout
+        self.include, self.exclude = None if include is None else _names(include), _names(exclude)
+        self.effects = dict(effects or {})
+        self.approval: Any = approval
+        if not (isinstance(approval, bool) or callable(approval) or approval == "writes"):
+            self.approval = _names(approval)
+        for name, effect in self.effects.items():
+            if effect not in get_args(Effect):
+                raise OncewardError(
+                    "mcp.invalid",
+                    f"The effect of {name} is {effect!r}; use 'read', 'idempotent' or 'once'.",
+                )
+
+    @functools.cached_property
+    def name(self) -> str:
+        """Tells stored tasks apart, so that none goes on with another's keys or approvals."""
+        approval = fingerprint(self.approval) if callable(self.approval) else self.approval
+        options = self.prefix, self.read_only, self.include, self.exclude, self.effects, approval
+        return "mcp-" + identifier(_SALT, self.address, options)
+
+    def __repr__(self) -> str:
+        return f"MCP({self.address.shown!r})"
+
+    async def tools(self) -> list[MCPTool]:
+        address = self.address
+        if here().execution.memo.setdefault((MCP, self.home.id), address) != address:
+            raise OncewardError(
+                "mcp.invalid",
+                f"Two MCP servers at {address.shown} differ only in the values of env or headers, "
+                "which the journal does not keep. Give each its own label=.",
+            )
+        listed = {item["name"]: item for item in await Listing(address).run()}
+        gated = self.approval if isinstance(self.approval, list) else ()
+        for name in (*(self.include or ()), *self.exclude, *self.effects, *gated):
+            if name not in listed:
+                raise self._unknown(name, listed)
+        tools = [
+            MCPTool(self, item)
+            for name, item in sorted(listed.items())
+            if name not in self.exclude and (self.include is None or name in self.include)
+        ]
+        return [tool for tool in tools if tool.effect == "read" or not self.read_only]
+
+    async def call(self, tool: str, /, **arguments: Any) -> str:
+        """Call a tool from a workflow's body, as a step. An error is raised."""
+        tools = {found.remote: found for found in await self.tools()}
+        if tool not in tools:
+            raise self._unknown(tool, tools)
+        try:
+            values = tools[tool].decode_arguments(arguments)
+        except ValueError as error:
+            raise OncewardError("mcp.invalid", f"{tool} was not run: {error}") from None
+        text: str = await BoundCall(tools[tool], values).run()
+        return text
+
+    def _unknown(self, name: str, known: Collection[str]) -> OncewardError:
+        hint = suggest(name, known) or f" It has: {', '.join(sorted(known))[:500]}."
+        return OncewardError(
+            "mcp.unknown_tool", f"The MCP server {self.address.shown} has no tool {name!r}.{hint}"
+        )
+
+
+def _names(names: Collection[str]) -> list[str]:
+    return [names] if isinstance(names, str) else sorted(names)
+
+
+def _connection(live: Live, address: Address) -> Connection:
+    """One for each scope, so that tenants never share a server's state."""
+    require("mcp", "mcp")
+    from onceward.toolsets.mcp_connection import Connection
+
+    resources: Resources = live.owner.memo[Resources]
+    return resources.get((live.owner.scope, address), lambda: Connection(address))
+
+
+class Listing(Call):
+    """Every task records its own, so a replay never depends on what a process has seen."""
+
+    effect = "read"
+    name = "list_tools"
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self.spec, self.arguments = digest(self.name, address.id), {"server": address.shown}
+
+    async def perform(self, live: Live) -> Any:
+        return await _connection(live, self._address).list_tools()
+
+    def token(self, record: Record) -> int:
+        """The tools in use are part of each request; a change in others makes nothing stale."""
+        return 0
+
+
+class MCPTool(BoundTool[..., str]):
+    def __init__(self, server: MCP, listed: dict[str, Any]) -> None:
+        self._server, self.remote = server, listed["name"]
+        hints = listed.get("annotations", {})
+        hinted = "idempotent" if hints.get("idempotent_hint") else "once"
+        effect = server.effects.get(self.remote, "read" if hints.get("read_only_hint") else hinted)
+        name = _accepted(server.prefix + self.remote)
+        super().__init__(server.home, self._send, effect=effect, name=name)
+        schema: dict[str, Any] = {"type": "object", "properties": {}, **listed["input_schema"]}
+        self.spec = ToolSpec(name, listed.get("description", ""), schema)
+
+    async def _send(self, /, **arguments: Any) -> str:
+        live, server = LIVE.get(), self._server
+        assert live
+        connection = _connection(live, server.address)
+        return await connection.call(self.remote, arguments, self.effect == "once", server.timeout)
+
+    async def invoke(self, arguments: dict[str, Any]) -> str:
+        return await self._send(**arguments)
+
+    def asks_approval(self, arguments: dict[str, Any]) -> bool:
+        approval = self._server.approval
+        if callable(approval):
+            return bool(approval(self.remote, arguments))
+        if isinstance(approval, list):
+            return self.remote in approval
+        return self.effect != "read" if approval == "writes" else bool(approval)
+
+    def schemas(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self.spec.parameters, {"type": "string"}
+
+    def decode_arguments(self, data: Any, *, partial: bool = False) -> dict[str, Any]:
+        """Checked here, so that nobody is asked to approve a call that cannot run."""
+        import jsonschema
+        from referencing import Registry
+
+        if not isinstance(data, dict):
+            raise ValueError("the arguments must be a JSON object")
+        schema = self.spec.parameters | ({"required": []} if partial else {})
+        try:
+            # An empty registry: a server's schema must not make us fetch a URL.
+            validator = jsonschema.validators.validator_for(schema)(schema, registry=Registry())
+            problem = jsonschema.exceptions.best_match(validator.iter_errors(data))
+        except Exception:  # a schema that we cannot apply is left to its server
+            return data
+        if problem:
+            path = ".".join(map(str, problem.absolute_path))
+            raise ValueError(f"{f'argument {path!r}: ' if path else ''}{problem.message[:300]}")
+        return data
+
+
+def _accepted(name: str) -> str:
+    """MCP allows longer names than providers do, and dots in them."""
+    safe = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    if safe == name and 0 < len(name) <= MAX_NAME:
+        return name
+    return f"{safe[: MAX_NAME - 7]}_{identifier(name)[:6]}"

@@ -1,0 +1,247 @@
+"""A connection to one MCP server: opened on first use, and again when it has failed."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import os
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import IO, TYPE_CHECKING, Any, TypeVar
+
+import httpx2
+from mcp import Client, StdioServerParameters
+from mcp.client.stdio import stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import (
+    ConnectionClosedError,
+    MCPError,
+    RequestTimeoutError,
+    SessionNotFoundError,
+)
+from mcp_types import CallToolResult
+
+from onceward.errors import OncewardError
+from onceward.journal.entries import MAX_VALUE_BYTES
+from onceward.jsontext import dumps
+from onceward.toolsets.bound import OutcomeUnknown
+
+if TYPE_CHECKING:
+    from onceward.toolsets.mcp_address import Address
+
+T = TypeVar("T")
+
+CONNECT_SECONDS = 60.0
+ATTEMPTS = 3
+BACKOFF = 0.1
+MAX_PAGES = 100
+STDERR_SHOWN = 2000
+# The SDK's words for an HTTP error with no JSON-RPC body, such as a gateway's timeout.
+BARE_HTTP_ERROR = "Server returned an error response"
+
+
+class Session:
+    """One client. The SDK needs a single task to open and close it, so it has its own."""
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._client: Client | None = None
+        self._failure = "the engine closed"
+        self._status = 0
+        self._users = 0
+        self._settled, self._stop = asyncio.Event(), asyncio.Event()
+        self._opening: asyncio.Timeout | None = None
+        self.retired = self.suspect = False
+        # An empty context, or it would keep the run that first used it in memory.
+        self.task = asyncio.create_task(self._live(), context=contextvars.Context())
+
+    async def _live(self) -> None:
+        with tempfile.TemporaryFile("a+", errors="replace") as stderr:
+            try:
+                async with contextlib.AsyncExitStack() as stack:
+                    async with asyncio.timeout(0 if self.retired else CONNECT_SECONDS) as limit:
+                        self._opening = limit
+                        client = Client(await self._transport(stack, stderr), cache=None)
+                        # The result of a call that ran is worth more than its output schema.
+                        client.validate_tool_results = False
+                        self._client = await stack.enter_async_context(client)
+                    self._opening = None
+                    self._settled.set()
+                    await self._stop.wait()
+            except Exception as error:
+                self._failure = self.explain(error) + self._last_words(stderr)
+            finally:
+                self._client, self._opening, self.retired = None, None, True
+                self._settled.set()
+
+    async def _transport(self, stack: contextlib.AsyncExitStack, stderr: Any) -> Any:
+        address = self._address
+        if not address.url:
+            program, *arguments = address.command
+            # The SDK adds only HOME, LOGNAME, PATH, SHELL, TERM and USER from this process.
+            server = StdioServerParameters(
+                command=program, args=arguments, env=dict(address.env), cwd=address.cwd
+            )
+            return stdio_client(server, stderr)
+
+        async def note(response: httpx2.Response) -> None:
+            if response.request.method == "POST":
+                self._status = response.status_code
+
+        http = httpx2.AsyncClient(
+            headers=dict(address.headers),
+            timeout=httpx2.Timeout(30, read=None, pool=None),
+            event_hooks={"response": [note]},
+        )
+        return streamable_http_client(
+            address.url,
+            http_client=await stack.enter_async_context(http),
+            max_sse_event_size=MAX_VALUE_BYTES,
+            keep_open_on_network_error=True,
+        )
+
+    def _last_words(self, stderr: IO[str]) -> str:
+        size = os.fstat(stderr.fileno()).st_size
+        stderr.seek(max(size - 16 * STDERR_SHOWN, 0))
+        # Before the cut, which could leave half a secret.
+        text = self._address.redact(stderr.read()).strip()[-STDERR_SHOWN:]
+        return f". It wrote: {text}" if text else ""
+
+    def explain(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if self._status >= 400:
+            hint = "; check its headers" if self._status in (401, 403) else ""
+            return f"it answered HTTP {self._status}{hint}"
+        if isinstance(error, TimeoutError):
+            return "it did not answer in time"
+        return str(self._address.redact(str(error) or type(error).__name__))
+
+    @contextlib.asynccontextmanager
+    async def use(self) -> AsyncIterator[Client]:
+        self._users += 1
+        try:
+            await self._settled.wait()
+            if self._client is None:
+                raise self._address.unavailable(self._failure)
+            yield self._client
+        finally:
+            self._users -= 1
+            if self.retired:
+                self.retire()
+
+    def retire(self) -> None:
+        """Take no more calls, and close once those in flight have ended."""
+        self.retired = True
+        if not self._users:
+            self.stop()
+
+    def stop(self) -> None:
+        self.retired = True
+        self._stop.set()
+        if self._opening and not self._opening.expired():
+            self._opening.reschedule(0)
+
+
+class Connection:
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._session: Session | None = None
+        self._sessions: set[Session] = set()
+        self._closed = False
+
+    def _current(self) -> Session:
+        if self._closed:
+            raise self._address.unavailable("the engine closed")
+        if self._session is None or self._session.retired:
+            self._session = session = Session(self._address)
+            self._sessions.add(session)
+            session.task.add_done_callback(lambda _: self._sessions.discard(session))
+        return self._session
+
+    async def aclose(self) -> None:
+        self._closed = True
+        for session in self._sessions:
+            session.stop()
+        if self._sessions:
+            await asyncio.wait([session.task for session in self._sessions])
+
+    async def list_tools(self) -> list[dict[str, Any]]:
+        async def pages(client: Client) -> list[dict[str, Any]]:
+            tools, cursor = [], None
+            for _ in range(MAX_PAGES):
+                async with asyncio.timeout(CONNECT_SECONDS):
+                    page = await client.list_tools(cursor=cursor)
+                tools += page.tools
+                if not (cursor := page.next_cursor):
+                    wanted = {"name", "description", "input_schema", "annotations"}
+                    return [t.model_dump(include=wanted, exclude_none=True) for t in tools]
+            raise self._address.unavailable(f"its list of tools has over {MAX_PAGES} pages")
+
+        listed: list[dict[str, Any]] = self._address.redact(await self._send(pages, True, False))
+        return listed
+
+    async def call(self, name: str, arguments: dict[str, Any], once: bool, timeout: float) -> str:
+        result = await self._send(lambda c: c.call_tool(name, arguments, timeout), False, once)
+        text: str = self._address.redact(text_of(result))
+        if result.is_error:
+            raise OncewardError("mcp.tool_failed", text)
+        return text
+
+    async def _send(
+        self, request: Callable[[Client], Awaitable[T]], listing: bool, once: bool
+    ) -> T:
+        for attempt in range(ATTEMPTS):
+            await asyncio.sleep(BACKOFF * attempt)
+            session, sent = self._current(), False
+            async with session.use() as client:
+                try:
+                    # A dead connection must show before a call that cannot be sent again.
+                    if once or session.suspect:
+                        async with asyncio.timeout(CONNECT_SECONDS):
+                            await client.list_tools()
+                        session.suspect = False
+                    sent = not listing
+                    return await request(client)
+                except Exception as error:
+                    reason, session.suspect = session.explain(error), True
+                    if sent and not isinstance(error, SessionNotFoundError):
+                        self._judge(error, reason, once)
+                    session.retire()
+        raise self._address.unavailable(reason)
+
+    def _judge(self, error: Exception, reason: str, once: bool) -> None:
+        """Raise, unless the call that met `error` may be sent again."""
+        address = self._address
+        if isinstance(error, RequestTimeoutError):
+            raise OutcomeUnknown(f"The MCP server {address.shown} did not answer in time.")
+        if isinstance(error, ConnectionClosedError) or str(error) == BARE_HTTP_ERROR:
+            if once:
+                raise OutcomeUnknown(f"The MCP server {address.shown} was lost: {reason}.")
+        else:
+            code = "mcp.tool_failed" if isinstance(error, MCPError) else "mcp.bad_result"
+            raise OncewardError(code, address.redact(str(error))) from None
+
+
+def text_of(result: CallToolResult) -> str:
+    """Text as it is. Other content is named, so that the model knows what it cannot see."""
+    parts = []
+    for block in result.content:
+        if block.type == "text":
+            parts.append(block.text)
+        elif block.type == "resource_link":
+            parts.append(f"[Link to {block.name}: {block.uri}]")
+        elif block.type != "resource":
+            parts.append(_unshown(block.mime_type, block.data))
+        elif hasattr(block.resource, "text"):
+            parts.append(f"[Resource {block.resource.uri}]\n{block.resource.text}")
+        else:
+            parts.append(_unshown(f"Resource {block.resource.uri}", block.resource.blob))
+    if result.structured_content is not None and not result.content:
+        parts.append(dumps(result.structured_content).decode())
+    return "\n".join(parts) or "(no output)"
+
+
+def _unshown(what: str, base64: str) -> str:
+    return f"[{what}, {len(base64.rstrip('=')) * 3 // 4} bytes, not shown]"
