@@ -79,8 +79,11 @@ def serve_http(descriptor):
     inner = server.streamable_http_app()
 
     async def app(scope, receive, send):
-        allowed = (b"authorization", f"Bearer {TOKEN}".encode()) in scope.get("headers", ())
-        handler = inner if allowed or scope["type"] != "http" else Response(status_code=401)
+        handler, headers = inner, dict(scope.get("headers", ()))
+        if headers and headers.get(b"authorization") != f"Bearer {TOKEN}".encode():
+            handler = Response(status_code=401)
+        elif b"x-legacy" in headers and headers.get(b"mcp-method") == b"server/discover":
+            handler = Response(status_code=400)  # so the client falls back to a session
         await handler(scope, receive, send)
 
     config = uvicorn.Config(app, log_level="critical")

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from onceward import Engine, OncewardError, workflow
-from onceward.testing import call
+from onceward.testing import ScriptedModel, call
 from onceward.toolsets import MCP
 from tests.support.toolsets import ROOT, calling, results, running, use
 
@@ -182,7 +182,10 @@ async def test_an_approved_call_runs_once_with_its_edited_arguments(http, approv
 
 async def test_errors_and_other_content_reach_the_model_as_text(http):
     turn = [call("refuse"), call("mixed"), call("structured"), call("send", item=3)]
-    refused, mixed, structured, invalid = await use([http()], turn)
+    refused, mixed, structured, invalid, half = await use(
+        [http()], [*turn, call("send", item="\ud83d")]
+    )
+    assert half.is_error and "surrogate" in half.text
     assert refused.is_error and "Out of stock" in refused.text
     assert mixed.text.splitlines() == [
         "A chart",
@@ -260,7 +263,7 @@ async def test_a_server_that_died_while_idle_is_replaced_without_a_gate(log):
         process.kill()
         return call("send", item="a")
 
-    async with Engine("memory:", model=type(calling())(restart)) as engine:
+    async with Engine("memory:", model=ScriptedModel(restart)) as engine:
         assert (await engine.task("Go", tools=[server])).status == "completed"
     assert lines(log) == ["start", "start", "send a"]
 
@@ -279,6 +282,20 @@ async def test_an_http_server_that_dies_under_a_once_call_is_not_asked_again(log
                 run = await engine.resume(run)
                 process.kill()
     assert (run.status, lines(log)) == ("completed", ["start", "send a"] * 2)
+
+
+async def test_a_session_that_a_restart_lost_is_replaced_without_a_gate(log):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+        server = MCP(url, headers=AUTH | {"X-Legacy": "1"})
+        async with Engine("memory:", model=calling(call("send", item="a"))) as engine:
+            for _ in range(2):
+                with serve(log, listener) as process:
+                    run = await engine.task("Go", tools=[server])
+                    process.kill()
+                assert run.status == "completed"
+            listener.close()
+    assert lines(log) == ["start", "send a"] * 2
 
 
 async def test_a_server_that_cannot_be_used_says_why(http, tmp_path):

@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+import msgspec
+
 from onceward.agents.resources import Resources
 from onceward.errors import OncewardError, require, suggest
 from onceward.journal.calls import Call, here
@@ -183,7 +185,11 @@ class MCPTool(BoundTool[..., str]):
 
         if not isinstance(data, dict):
             raise ValueError("the arguments must be a JSON object")
-        schema = self.spec.parameters | ({"required": []} if partial else {})
+        try:
+            msgspec.json.encode(data)
+        except UnicodeEncodeError:  # the SDK would drop the connection over it
+            raise ValueError("the arguments hold half of a surrogate pair") from None
+        schema: dict[str, Any] = self.spec.parameters | ({"required": []} if partial else {})
         try:
             # An empty registry: a server's schema must not make us fetch a URL.
             validator = jsonschema.validators.validator_for(schema)(schema, registry=Registry())
