@@ -10,11 +10,16 @@ import typer
 
 from onceward.cli.options import command
 from onceward.cli.output import Output
+from onceward.cli.session import finish
 from onceward.errors import suggest
 
 # Each command is the function of its name in the module; see `options.command`.
 COMMANDS = {
+    "running": ("run", "resume"),
+    "inspecting": ("runs", "show"),
     "deciding": ("gates", "approve", "deny", "answer", "reuse"),
+    "operating": ("cancel", "worker", "demo"),
+    "data": ("delete", "gc", "export", "import"),
 }
 NAMES = [name for names in COMMANDS.values() for name in names]
 ABOUT = """Run durable multi-agent LLM workflows.
@@ -55,7 +60,7 @@ def main() -> None:
         message = f"{error.format_message()} See: {usage}"
         Output(as_json="--json" in words).error("cli.usage", message)
         status = 2
-    sys.exit(status)
+    finish(status)
 
 
 def _command_first(words: list[str]) -> list[str]:

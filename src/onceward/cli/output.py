@@ -27,13 +27,11 @@ def brief(text: str, limit: int | None = 100) -> str:
 
 def json_text(value: Any, indent: int | None = None) -> str:
     """JSON data or records, as JSON that is safe on a terminal."""
-    return plain(json.dumps(value, ensure_ascii=False, indent=indent, default=_fields))
+    return plain(json.dumps(value, ensure_ascii=False, indent=indent, default=fields_of))
 
 
-def _fields(record: Any) -> Any:
-    import msgspec
-
-    return msgspec.to_builtins(record)
+def fields_of(record: Any) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in record.__struct_fields__}
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
@@ -83,7 +81,7 @@ class Output:
         if lines:
             print(plain("\n".join(lines)), file=sys.stderr, flush=True)
 
-    def error(self, code: str, message: str, frames: str = "") -> None:
+    def error(self, code: str, message: str, frames: str = "", **facts: Any) -> None:
         self.say(*frames.splitlines(), f"error: {message} [{code}]")
         if not self.answered:
-            self.result({"error": {"code": code, "message": message, "traceback": frames}})
+            self.result({"error": {"code": code, "message": message, "traceback": frames}, **facts})

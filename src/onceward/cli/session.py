@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from onceward.stores import Store
 
 INTERRUPTED = 130
-PATIENCE = 4.5
+PATIENCE = 4.2
 """Seconds from Ctrl-C to exit, whatever is still running."""
 
 
@@ -32,6 +32,7 @@ class Session:
     ) -> None:
         self.out, self.store_url, self.model = out, store, model
         self.scope = "default" if scope is None else scope
+        self.scope_given = scope is not None
         self.on_interrupt: Callable[[], None] = lambda: out.error("cli.interrupted", "Interrupted.")
         """Prints the command's last words after a signal. It may be called from any thread."""
         self._stop: asyncio.Event | None = None
@@ -112,9 +113,7 @@ class Session:
             elif not again and not loop.is_closed():
                 loop.call_soon_threadsafe(self._stop.set if self._stop else task.cancel)
                 if number == signal.SIGINT or not self._stop:
-                    timer = threading.Timer(PATIENCE, self._leave)
-                    timer.daemon = True
-                    timer.start()
+                    _later(PATIENCE, self._leave)
 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, handle)
@@ -122,6 +121,9 @@ class Session:
             return await task
         except asyncio.CancelledError:
             self._leave()
+        finally:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)
 
     def _leave(self) -> NoReturn:
         """Exit without waiting for threads. Whatever was acknowledged is already in the store."""
@@ -132,11 +134,29 @@ class Session:
         os._exit(128 + self._signal if self._signal else INTERRUPTED)
 
 
+def _later(seconds: float, action: Callable[[], object]) -> None:
+    timer = threading.Timer(seconds, action)
+    timer.daemon = True
+    timer.start()
+
+
+def finish(status: int) -> NoReturn:
+    """Exit, without waiting long for a sync step that its run has given up on."""
+
+    def abandon() -> None:
+        if any(thread.name.startswith("onceward-step") for thread in threading.enumerate()):
+            sys.stdout.flush()
+            os._exit(status)
+
+    _later(0.5, abandon)
+    sys.exit(status)
+
+
 def without_password(url: str) -> str:
     if url.strip().lower().startswith(("sqlite:", "file:")):
         return url
-    url = re.sub(r"(?s)(://[^:/]*):.*@", r"\1@", url)
-    return re.sub(r"(?i)(?<=[?&])\w*passw\w*=[^&]*&?", "", url).rstrip("?&")
+    url = re.sub(r"(?i)(?<=[?&])\w*passw\w*=[^&]*&?", "", url).rstrip("?&")
+    return re.sub(r"(?s)(://[^:/]*):.*@", r"\1@", url)
 
 
 def os_user() -> str:

@@ -43,14 +43,18 @@ def value_text(value: Any) -> str:
 
 def call_name(kind: str, name: str, label: str) -> str:
     what = "reply" if kind == "model" else brief(name, 40)
-    return f"{brief(label, 60)}: {what}" if label else what
+    return f"{brief(label, 60)} / {what}" if label else what
 
 
-def reason_lines(reasons: Counter[tuple[str, str]]) -> Iterator[str]:
+def reason_lines(
+    reasons: Counter[tuple[str, str]], limit: int | None = REASONS_SHOWN
+) -> Iterator[str]:
     """`reasons` counts calls by their name and the reason that they were live."""
-    for (name, why), calls in reasons.most_common(REASONS_SHOWN):
-        yield f"  {name}{f' ({calls:,} calls)' if calls > 1 else ''}: {brief(why, 400)}"
-    if rest := sum(calls for _, calls in reasons.most_common()[REASONS_SHOWN:]):
+    shown = reasons.most_common(limit)
+    for (name, why), calls in shown:
+        times = f" ({calls:,} calls)" if calls > 1 else ""
+        yield f"  {name}{times}{': ' if why else ''}{brief(why, 1000)}"
+    if rest := reasons.total() - sum(calls for _, calls in shown):
         yield f"  and {count(rest, 'more call')}"
 
 
@@ -87,15 +91,14 @@ def next_lines(session: Session, *words: str) -> list[str]:
 
 
 def status_lines(session: Session, run: Run[Any]) -> Iterator[str]:
-    if run.error:
-        yield from run.error.traceback.splitlines()
-        yield f"error: {run.error}"
     waiting = f": {run.waiting}" if run.waiting else ""
     until = f", until {when(run.wakes_at)}" if run.wakes_at else ""
     yield f"Run {run.id} ({run.workflow}) {run.status}{waiting}{until}."
     yield f"Paid: {spend(run.usage)}."
     if run.resumed_from:
         yield f"Saved by reuse: {spend(run.saved)}."
+    if run.error:
+        yield from ("", *run.error.traceback.splitlines(), f"error: {run.error}")
     for gate in run.gates[:GATES_SHOWN]:
         yield from gate_lines(session, gate)
     if len(run.gates) > GATES_SHOWN:

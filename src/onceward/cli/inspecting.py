@@ -1,0 +1,137 @@
+"""`runs` and `show`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from onceward.cli import wording
+from onceward.cli.options import RunId
+from onceward.cli.output import brief, fields_of, json_text, table
+from onceward.cli.session import Session
+
+if TYPE_CHECKING:
+    from onceward.records import Cost, Report, Run, Turn, Usage
+
+COSTS_SHOWN = 20
+
+
+async def runs(
+    session: Session,
+    status: Annotated[str | None, Option(metavar="WORD", help="Only runs in this status.")] = None,
+    workflow: Annotated[str | None, Option(metavar="NAME", help="Only this workflow's.")] = None,
+    limit: Annotated[int, Option(metavar="N", min=1, max=10**6, help="At most this many.")] = 100,
+    before: Annotated[str | None, Option(metavar="RUN", help="Only older runs.")] = None,
+) -> None:
+    """List runs, newest first."""
+    wanted: Any = status and status.lower()
+    async with session.engine(read_only=True) as engine:
+        found = await engine.runs(
+            status=wanted, workflow=workflow, before=before, limit=limit + 1, raw=True
+        )
+    shown = found[:limit]
+    header = ("RUN", "WORKFLOW", "STATUS", "STARTED", "REQUESTS", "COST", "NOTE")
+    session.out.result(shown, table(header, map(_run_row, shown)) if shown else ())
+    if len(found) > limit:
+        session.out.say(f"There are older runs. For the next page, add: --before {shown[-1].id}")
+    elif not found and not session.out.as_json:
+        session.out.say(f"No runs found in scope {session.scope!r}.")
+
+
+def _run_row(run: Run[Any]) -> tuple[object, ...]:
+    note = brief(run.waiting or (run.error.message if run.error else ""), 70)
+    spent = run.usage.requests, wording.dollars(run.usage)
+    return run.id, run.workflow, run.status, wording.when(run.created_at), *spent, note
+
+
+async def show(
+    session: Session,
+    run: RunId,
+    task: Annotated[
+        str | None, Option(metavar="ID|LABEL", help="Print this task's transcript instead.")
+    ] = None,
+) -> None:
+    """Show a run: its status, its gates, why calls ran again, and its cost."""
+    from onceward.cli.tally import Reasons
+
+    async with session.engine(read_only=True) as engine:
+        if task is not None:
+            turns = await engine.transcript(run, task)
+            return session.out.result(turns, (line for turn in turns for line in _turn_lines(turn)))
+        found: Run[Any] = await engine.get(run, raw=True)
+        report, journal = await engine.report(found.id), await engine.locate(found.id)
+        [newest] = await engine.runs(line=found.line, limit=1, raw=True)
+    reasons = Reasons()
+    for event in report.events:
+        if event.type == "result" and event.why:
+            reasons.add(event.kind, event.name, event.label, event.why)
+    tasks = {event.task: event.label for event in report.events if event.kind == "model"}
+    cost = {key: getattr(report, key) for key in ("total", "by_agent", "by_phase", "by_model")}
+
+    def lines() -> Iterator[str]:
+        yield from wording.status_lines(session, found)
+        yield from _facts(found, newest.id, journal)
+        if reasons:
+            yield from ("", "Ran live, because:", *wording.reason_lines(reasons, limit=None))
+        yield from _cost_lines(report)
+        if tasks:
+            yield ""
+            yield from table(("TASK", "AGENT"), list(tasks.items())[:COSTS_SHOWN])
+            first = next(iter(tasks))
+            command = session.command_line("show", found.id, "--task", first)
+            yield f"{wording.count(len(tasks), 'task')}. For a transcript: {command}"
+        if found.status == "completed":
+            yield from ("", "Output:", wording.value_text(found.output))
+
+    extras = {
+        "reasons": reasons.as_data(),
+        "cost": cost,
+        "tasks": [{"id": id, "label": label} for id, label in tasks.items()],
+        "journal": journal,
+    }
+    session.out.result(fields_of(found) | extras, lines())
+
+
+def _facts(run: Run[Any], newest: str, journal: str | None) -> Iterator[str]:
+    facts = {
+        "Started": wording.when(run.created_at),
+        "Ended": run.ended_at and wording.when(run.ended_at),
+        "File": run.file,
+        "Arguments": run.arguments and brief(json_text(run.arguments), 400),
+        "Resumed from": run.resumed_from,
+        "Newest run of its line": newest != run.id and newest,
+        "Journal": journal,
+    }
+    return (f"{name}: {value}" for name, value in facts.items() if value)
+
+
+def _cost_lines(report: Report) -> Iterator[str]:
+    groups = {"AGENT": report.by_agent, "PHASE": report.by_phase, "MODEL": report.by_model}
+    for title, costs in groups.items():
+        if any(costs):
+            dearest = sorted(costs.items(), key=lambda item: -_tokens(item[1]))
+            rows = [
+                (brief(name, 40) or "(none)", *map(_cell, (cost.paid, cost.reused, cost.lost)))
+                for name, cost in dearest[:COSTS_SHOWN]
+            ]
+            yield ""
+            yield from table((title, "PAID", "REUSED", "POSSIBLY LOST"), rows)
+            if len(costs) > COSTS_SHOWN:
+                yield f"and {len(costs) - COSTS_SHOWN:,} more, which --json lists"
+
+
+def _tokens(cost: Cost) -> int:
+    return cost.paid.tokens + cost.reused.tokens + cost.lost.tokens
+
+
+def _cell(usage: Usage) -> str:
+    return wording.spend(usage) if usage.requests else "-"
+
+
+def _turn_lines(turn: Turn) -> Iterator[str]:
+    notes = [brief(turn.name)] if turn.name else []
+    notes += [note for note, on in (("error", turn.is_error), ("reused", turn.reused)) if on]
+    yield turn.role + (f" ({', '.join(notes)}):" if notes else ":")
+    yield from (f"  {line}" for line in turn.text.split("\n"))

@@ -1,0 +1,106 @@
+"""`cancel`, `worker` and `demo`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from onceward.cli.options import RunId
+from onceward.cli.origin import newest_run, return_to
+from onceward.cli.session import Session, os_user
+from onceward.errors import OncewardError
+
+if TYPE_CHECKING:
+    from onceward.records import Event
+
+
+async def cancel(session: Session, run: RunId) -> None:
+    """Stop a run, and let its `finally` blocks finish."""
+    from onceward.records import UNFINISHED
+
+    store, found = session.store(), await newest_run(session, run)
+    if found.status in UNFINISHED:
+        try:
+            return_to(found)
+        except OncewardError as error:
+            session.out.say(f"Its `finally` blocks cannot run here: {error}")
+    async with session.engine(store, owner=os_user()) as engine:
+        found = await engine.get((await engine.cancel(found.id)).id, raw=True)
+    if found.status in UNFINISHED:
+        raise OncewardError(
+            "run.still_running",
+            f"Run {found.id} was asked to stop, but its owner has not done so yet. "
+            f"Watch it with: {session.command_line('show', found.id)}",
+        )
+    if found.status != "cancelled":
+        raise OncewardError("run.ended", f"Run {found.id} had already {found.status}.")
+    session.out.result(found, [f"Run {found.id} cancelled."])
+
+
+async def worker(
+    session: Session,
+    files: Annotated[
+        list[str], Argument(metavar="FILE.py...", help="The files whose workflows it executes.")
+    ],
+    concurrency: Annotated[int, Option(metavar="N", min=1, help="Runs at once.")] = 100,
+    per_scope: Annotated[
+        int | None, Option(metavar="N", min=1, help="Runs at once for any one scope.")
+    ] = None,
+    until_idle: Annotated[
+        bool, Option("--until-idle", help="Exit when nothing is left to do now.")
+    ] = False,
+) -> None:
+    """Execute queued, woken and abandoned runs.
+
+    It serves every scope unless it is given one. SIGTERM or Ctrl-C hands its runs back.
+    """
+    from onceward.workflows.loading import load_file
+    from onceward.workflows.programs import WORKFLOWS, loaded_names
+
+    store, out = session.store(), session.out
+    for file in files:
+        load_file(file)
+    if not loaded_names():
+        raise OncewardError(
+            "workflow.not_found", f"There is no @workflow or Agent in {' or '.join(files)}."
+        )
+    counts: dict[str, int] = {}
+
+    def on_event(event: Event) -> None:
+        if event.type == "status":
+            counts[event.text] = counts.get(event.text, 0) + 1
+            out.say(f"Run {event.run_id} {event.text}.")
+
+    scope = session.scope if session.scope_given else None
+    async with session.engine(store, on_event=on_event) as engine:
+        if session.model:
+            engine.host.catalog.resolve(session.model).check()
+        stop = session.drain_on_signal()
+        serves = f"scope {scope!r}" if scope else "every scope"
+        out.say(f"Worker {os.getpid()} serves {serves}: {', '.join(WORKFLOWS) or 'agents'}.")
+        await engine.work(
+            scope=scope,
+            concurrency=concurrency,
+            per_scope=per_scope,
+            until_idle=until_idle,
+            stop=stop,
+        )
+    out.say("Worker stopped.")
+    out.result({"runs": counts})
+
+
+def demo(session: Session) -> int:
+    """Watch a run get killed, resume and pass an approval."""
+    from onceward.demo import main
+
+    out = session.out
+    with contextlib.redirect_stdout(out.stream):
+        return main(
+            model=session.model,
+            store=session.store_url,
+            scope=session.scope,
+            json_output=out.as_json,
+        )

@@ -1,0 +1,179 @@
+"""`run` and `resume`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+from onceward.cli import wording
+from onceward.cli.options import RunId, read_arguments
+from onceward.cli.origin import load_program, newest_run, return_to
+from onceward.cli.output import fields_of
+from onceward.cli.session import Session
+
+if TYPE_CHECKING:
+    from onceward.engine import Engine
+    from onceward.records import Budget, Preview, Run
+    from onceward.stores import Store
+
+EXIT_STATUS = {"completed": 0, "queued": 0, "parked": 3}
+
+
+def _amount(value: float | None) -> float | None:
+    if value is not None and not 0 <= value < math.inf:
+        raise BadParameter(f"{value} is not a number from 0 up.")
+    return value
+
+
+Usd = Annotated[
+    float | None, Option(metavar="N", callback=_amount, help="Park before spending more dollars.")
+]
+Tokens = Annotated[
+    int | None, Option(metavar="N", callback=_amount, help="Park before spending more tokens.")
+]
+
+
+async def run(
+    session: Session,
+    target: Annotated[
+        str, Argument(metavar="FILE.py[:NAME]", help="A file with one workflow needs no NAME.")
+    ],
+    args: Annotated[
+        str | None, Option(metavar="JSON|@FILE", help="The workflow's arguments, by name.")
+    ] = None,
+    budget_usd: Usd = None,
+    budget_tokens: Tokens = None,
+    timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="Fail the run after this long.")
+    ] = None,
+    idempotency_key: Annotated[
+        str | None, Option(metavar="KEY", help="The same key gives the same run.")
+    ] = None,
+    queue: Annotated[bool, Option("--queue", help="Only queue it, for a worker.")] = False,
+    sandbox: Annotated[
+        bool, Option("--sandbox", help="Run the file as an untrusted script.")
+    ] = False,
+) -> int:
+    """Run a workflow until it ends or parks."""
+    arguments, store = read_arguments(args), session.store()
+    invocation = load_program(target, sandbox).with_json(arguments or {})
+    budget = _budget(budget_usd, budget_tokens)
+
+    def begin(engine: Engine) -> Awaitable[Run[Any]]:
+        method = engine.start if queue else engine.run
+        return method(invocation, budget=budget, timeout=timeout, idempotency_key=idempotency_key)
+
+    ended = await _execute(session, store, begin)
+    if queue and ended.status == "queued" and not sandbox:
+        session.out.say(*wording.next_lines(session, "worker", ended.file))
+    else:
+        session.out.say(*wording.advice(session, ended))
+    return EXIT_STATUS.get(ended.status, 1)
+
+
+async def resume(
+    session: Session,
+    run: RunId,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Say what would run and why. Run and write nothing.")
+    ] = False,
+    recheck: Annotated[bool, Option("--recheck", help="Run every read again.")] = False,
+    redo: Annotated[
+        list[str] | None,
+        Option(metavar="LABEL", help="Run this agent, step or tool again. May be repeated."),
+    ] = None,
+    args: Annotated[
+        str | None, Option(metavar="JSON|@FILE", help="Replace the arguments that it names.")
+    ] = None,
+    budget_usd: Usd = None,
+    budget_tokens: Tokens = None,
+    file: Annotated[
+        str | None, Option(metavar="FILE.py[:NAME]", help="Where the workflow is, if it has moved.")
+    ] = None,
+) -> int:
+    """Go on from a run, paying only for what changed."""
+    arguments, store = read_arguments(args), session.store(read_only=dry_run)
+    source = await newest_run(session, run)
+    changes: dict[str, Any] = {
+        "recheck": recheck,
+        "redo": redo or (),
+        "args": arguments,
+        "budget": _budget(budget_usd, budget_tokens),
+        "workflow": return_to(source, file),
+    }
+    if dry_run:
+        async with session.engine(store) as engine:
+            preview = await engine.resume(source.id, dry_run=True, **changes)
+        session.out.result(preview, _preview_lines(preview))
+        return 0
+    ended = await _execute(session, store, lambda engine: engine.resume(source.id, **changes))
+    session.out.say(*wording.advice(session, ended))
+    return EXIT_STATUS.get(ended.status, 1)
+
+
+def _budget(usd: float | None, tokens: int | None) -> Budget | None:
+    from onceward.records import Budget
+
+    return None if usd is None and tokens is None else Budget(usd, tokens)
+
+
+async def _execute(
+    session: Session, store: Store, begin: Callable[[Engine], Awaitable[Run[Any]]]
+) -> Run[Any]:
+    from onceward.cli.progress import progress_for
+
+    out, progress = session.out, progress_for(session.out)
+
+    def interrupted() -> None:
+        progress.__exit__()
+        id = progress.tally.run_id
+        out.error("cli.interrupted", "Interrupted. What was recorded is kept.", run_id=id or None)
+        out.say(*wording.next_lines(session, *(("resume", id) if id else ("runs",))))
+
+    with progress:
+        session.on_interrupt = interrupted
+        async with session.engine(store, on_event=progress) as engine:
+            if session.model:
+                engine.host.catalog.resolve(session.model)
+            ended: Run[Any] = await engine.get((await begin(engine)).id, raw=True)
+    reasons = progress.tally.reasons
+    printed = ended.status == "completed" and ended.output is not None
+    out.result(
+        fields_of(ended) | {"reasons": reasons.as_data()},
+        map(wording.value_text, [ended.output] if printed else []),
+    )
+    if reasons:
+        out.say("Ran live, because:", *wording.reason_lines(reasons))
+    out.say(*wording.status_lines(session, ended))
+    return ended
+
+
+def _preview_lines(preview: Preview) -> Iterator[str]:
+    from onceward.cli.tally import Reasons
+
+    live, reused, unseen = Reasons(), Reasons(), Reasons()
+    for call in preview.live:
+        gate = f"stops at a gate ({call.gate}); " if call.gate else ""
+        live.add(call.kind, call.name, call.label, (gate + call.why).removesuffix("; "))
+    for calls, names in ((preview.reused, reused), (preview.unseen, unseen)):
+        for call in calls:
+            names.add(call.kind, call.name, call.label, "")
+    yield f"A resume of run {preview.run_id}:"
+    saved = wording.spend(preview.saved)
+    yield f"Reuses {wording.count(len(preview.reused), 'call')}, saving {saved}."
+    yield from wording.reason_lines(reused)
+    yield f"Runs {wording.count(len(preview.live), 'call')}."
+    yield from wording.reason_lines(live, limit=None)
+    if preview.unseen:
+        calls_text = wording.count(len(preview.unseen), "recorded call")
+        yield f"Does not reach {calls_text}: behind a live call, or no longer made."
+        yield from wording.reason_lines(unseen)
+    if preview.live:
+        yield "What follows a live call cannot be seen from here."
+    if preview.error:
+        yield from preview.error.traceback.splitlines()
+        yield f"Fails: {preview.error}"
+    yield f"Likely cost, going by the earlier run: {wording.spend(preview.likely)}."
