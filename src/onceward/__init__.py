@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from onceward.agents.tools import Tool as Tool
     from onceward.agents.tools import tool as tool
     from onceward.engine import Engine as Engine
+    from onceward.engine.blocking import run_sync as run_sync
     from onceward.errors import Denied as Denied
     from onceward.errors import OncewardError as OncewardError
     from onceward.journal.live import idempotency_key as idempotency_key
@@ -34,6 +35,7 @@ _HOMES = {
     "agents.definition": ("Agent", "TaskFailed", "TaskResult"),
     "agents.tools": ("Tool", "tool"),
     "engine": ("Engine",),
+    "engine.blocking": ("run_sync",),
     "errors": ("Denied", "OncewardError"),
     "journal.live": ("idempotency_key",),
     "journal.steps": ("Step", "step"),

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from onceward.stores.memory import MemoryStore
 from onceward.testing.clock import FakeClock
 from onceward.testing.crash import Crashed, CrashingStore
 from onceward.testing.scripted import ScriptedModel, call, prompt_of, results_of, turn_of
@@ -13,6 +14,7 @@ __all__ = [
     "Crashed",
     "CrashingStore",
     "FakeClock",
+    "MemoryStore",
     "ScriptedModel",
     "call",
     "prompt_of",

@@ -1,0 +1,78 @@
+"""The shipped examples, through the command line, with requests counted at the provider."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from onceward.testing import call
+from tests.support.provider import Provider
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def provider():
+    with Provider() as provider:
+        yield provider
+
+
+@pytest.fixture
+def onceward(provider, tmp_path):
+    def command(*words, status=0):
+        words = [json.dumps(word) if isinstance(word, dict) else word for word in words]
+        done = subprocess.run(
+            [sys.executable, "-m", "onceward", *words, "--json"],
+            cwd=tmp_path,
+            env={**os.environ, **provider.env},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == status, done.stderr[-2000:]
+        return json.loads(done.stdout)
+
+    return command
+
+
+def test_a_review_after_a_commit_pays_for_the_changed_files(onceward, provider, tmp_path):
+    def commit(**files):
+        for name, text in files.items():
+            (tmp_path / f"{name}.py").write_text(text)
+        who = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+        for words in (["init", "-q"], ["add", "*.py"], [*who, "commit", "-qm", "Change"]):
+            subprocess.run(["git", *words], cwd=tmp_path, check=True)
+
+    commit(a="1", b="2", c="3")
+    run = onceward("run", EXAMPLES / "review.py", "--args", {"repo": "."})
+    commit(b="changed", d="4")
+    run = onceward("resume", run["id"], "--recheck")
+    assert list(run["output"]) == ["a.py", "b.py", "c.py", "d.py"]
+    assert sorted(provider.prompts[3:]) == ["b.py:\n\nchanged", "d.py:\n\n4"]
+
+
+def test_ten_thousand_rows_are_labelled_under_a_budget(onceward, provider, tmp_path):
+    provider.record = False
+    (tmp_path / "in.csv").write_text("text\n" + "".join(f"ticket {n}\n" for n in range(10_000)))
+    arguments = {"source": "in.csv", "target": "out.csv"}
+    example = EXAMPLES / "label_csv.py"
+    run = onceward("run", example, "--args", arguments, "--budget-tokens", "20000", status=3)
+    [gate] = run["gates"]
+    assert gate["kind"] == "budget" and 0 < provider.count < 10_000
+    assert run["usage"]["input_tokens"] + run["usage"]["output_tokens"] <= 20_000
+    onceward("answer", gate["id"], {"tokens": 5_000_000})
+    assert onceward("resume", run["id"])["output"] == {"billing": 10_000}
+    assert provider.count == 10_000
+    with open(tmp_path / "out.csv", newline="") as file:
+        assert list(csv.reader(file))[-1] == ["ticket 9999", "billing"]
+
+
+def test_an_existing_agent_is_not_paid_for_twice(onceward, provider):
+    provider.reply = lambda _: call("final_result", country="Here", population=1)
+    run = onceward("run", EXAMPLES / "existing_agent.py", "--args", {"cities": ["Oslo"]})
+    run = onceward("resume", run["id"], "--args", {"cities": ["Lima", "Oslo"]})
+    assert run["output"] == [{"country": "Here", "population": 1}] * 2
+    assert provider.prompts == ["Tell me about Oslo.", "Tell me about Lima."]
