@@ -205,6 +205,8 @@ class Engine:
         labels = [redo] if isinstance(redo, str) else list(redo)
         revision = Revision(args, recheck, labels, budget, workflow)
         line = (await self._row(run)).line
+        if self.host.model:
+            self.host.catalog.resolve(self.host.model)
         if dry_run:
             return await self.lines.preview(line, revision)
         return await self._outcome(self.lines.resume(line, revision), workflow)

@@ -161,7 +161,7 @@ class StepCall(EffectCall):
         self.values = self.values | self.step.decode_arguments(changes, partial=True)
 
     def decode(self, record: Record) -> Any:
-        return self.step.signature.result.decode(record.value)
+        return None if record.value is None else self.step.signature.result.decode(record.value)
 
     def check_answer(self, value: Any) -> None:
         self.step.signature.result.decode(value)
@@ -186,6 +186,8 @@ class StepCall(EffectCall):
                     return None
                 else:
                     raise
+        if value is None:  # it comes back equal, whatever the annotation says
+            return None
         return step.signature.result.encode(value, f"{step.name} ran, but its result")
 
     async def attempt(self) -> Any:
