@@ -1,0 +1,1 @@
+"""The same workloads on Onceward and on its peers: `python -m benchmarks`."""

@@ -1,0 +1,1 @@
+"""Onceward alone, at a usual size and a larger one."""

@@ -1,0 +1,84 @@
+"""The list of cases. One process takes one of them at one size:
+
+python -m benchmarks.wide.cases NAME SIZE URL
+"""
+
+import asyncio
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from typing import NamedTuple
+
+from benchmarks.wide import commands, library
+
+STORES = {
+    "sqlite": "SQLite",
+    "postgres": "PostgreSQL",
+    "mysql": "MariaDB",
+    "file": "the file store",
+    "memory": "the memory store",
+}
+ADAPTERS = {
+    "anthropic": "anthropic:loopback",
+    "openai": "openai:loopback",
+    "openai-chat": "openai-chat:loopback",
+    "pydantic-ai": "pydantic-ai:anthropic:claude-sonnet-4-6",
+}
+
+
+class Case(NamedTuple):
+    measure: Callable
+    size: int
+    factor: int
+    store: str
+
+
+CASES = {}
+
+
+def add(name, title, size, function, /, store="sqlite", factor=10, **options):
+    CASES[name] = Case(partial(function, title=title, **options), size, factor, store)
+
+
+add("steps/10B", "Steps of 10 B", 1000, library.steps, size=10)
+add("steps/1KB", "Steps of 1 KB", 1000, library.steps)
+add("steps/1MB", "Steps of 1 MB", 20, library.steps, size=10**6)
+add("steps/once", "`once` steps", 1000, library.steps, kind="once")
+add("steps/sync", "Sync steps", 1000, library.steps, kind="blocking")
+add("steps/typed", "Steps that return a pydantic model", 1000, library.steps, kind="typed")
+add("branches/nested", "Nested workflows", 100, library.branches, flow="nested")
+add("branches/map", "`map`, 1 KB an item", 10_000, library.branches, most_megabytes=500)
+for (name, model), tools, stream in product(ADAPTERS.items(), (1, 50), (True, False)):
+    mode = "streamed" if stream else "whole"
+    title = f"Agents on `{name}:`, {tools} tool{'s' * (tools > 1)}, {mode}"
+    options = {"model": model, "tools": tools, "stream": stream}
+    add(f"adapters/{name}/{tools}/{mode}", title, 4, library.adapter, **options)
+add("agents/turn", "An agent's nth turn", 10, library.late_turn, factor=100)
+add("agents/crowd", "Concurrent agents over HTTP", 1000, library.crowd)
+add("resume/edit", "Resume after an edit", 1000, library.revised, how="edit")
+add("resume/dry-run", "Dry run after an edit", 1000, library.revised, how="dry-run")
+add("resume/recheck", "Recheck with one file changed", 1000, library.revised, how="recheck")
+for store, name in STORES.items():
+    add(f"stores/{store}/steps", f"Steps on {name}", 300, library.steps, store)
+    add(f"stores/{store}/map", f"`map` on {name}", 1000, library.branches, store)
+add("cli/runs", "among that many runs", 500, commands.among_runs)
+add("cli/large", "of a run of that many agents", 1000, commands.on_large_run)
+add("cli/tree", "`run` over HTTP, live tree", 1000, commands.progress, terminal=True)
+add("cli/lines", "`run` over HTTP, plain lines", 1000, commands.progress, terminal=False)
+for store, count in product(("sqlite", "postgres"), (1, 2, 4)):
+    title = f"Runs of 10 steps, {count} worker{'s' * (count > 1)} on {STORES[store]}"
+    add(f"workers/{store}/{count}", title, 200, commands.workers, store, count=count)
+
+
+async def main(name, size, url):
+    timings = [
+        timing._asdict() | {"megabytes": timing.megabytes or library.peak_megabytes()}
+        async for timing in CASES[name].measure(url, int(size))
+    ]
+    print(json.dumps(timings))
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

@@ -1,0 +1,66 @@
+"""Onceward's side of each benchmark runs, at tiny sizes, and the reports judge figures rightly."""
+
+import json
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import __main__ as speed
+from benchmarks import harness
+from benchmarks.paid import __main__ as paid
+from benchmarks.speed import chart, report
+from benchmarks.speed.plan import WORKLOADS
+from benchmarks.wide import __main__ as wide
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
+
+
+@pytest.fixture(autouse=True)
+def leave_the_tree_alone(monkeypatch):
+    monkeypatch.setattr(harness, "byte_compile", lambda: None)
+
+
+def test_every_workload_gives_a_figure(tmp_path):
+    output = tmp_path / "figures.jsonl"
+    options = "--no-peers --stores sqlite --sync normal --repeats 1 --scale 0.01 --output"
+    assert speed.main([*options.split(), str(output)]) == 0
+    rows = [json.loads(line) for line in output.read_text().splitlines()]
+    assert {row["workload"] for row in rows if "value" in row} == set(WORKLOADS)
+
+
+def test_the_ratio_is_of_medians_and_against_the_best_durable_peer():
+    def rows(workload, subject, variant, *values):
+        job = {"sync": "normal", "store": "sqlite", "workload": workload, "n": 20}
+        return [job | {"subject": subject, "variant": variant, "value": v} for v in values]
+
+    figures = [
+        *rows("fanout", "onceward", "idempotent", 1, 1200, 9000),
+        *rows("fanout", "langgraph", "default", 100),
+        *rows("fanout", "dbos", "tuned", 10),
+        *rows("agent", "onceward", "idempotent", 100),
+        *rows("agent", "langgraph", "default", 900),
+        *rows("agent", "langgraph", "delta", 400),
+        *rows("agent", "openai_agents", "default", 250),
+    ]
+    compared = list(report.compare(figures))
+    assert [(line.peer, line.ratio, line.target) for line in compared] == [
+        ("LangGraph", 12, 10),
+        ("LangGraph (delta)", 4, 5),
+        ("OpenAI Agents", 2.5, 2),
+    ]
+    text = report.markdown(figures)
+    assert (text.count("| met |"), text.count("**missed**")) == (2, 1)
+    assert harness.times(12) in ElementTree.fromstring(chart.draw(compared)).itertext()
+
+
+@pytest.mark.parametrize(("event", "least"), [("failed", 4), ("changed", 3)])
+def test_onceward_pays_the_least_possible(event, least):
+    row = paid.measure("onceward:resume", event, sys.executable, {}, items=5, settle=0)
+    assert row == {"paid": least, "least": least, "right": True}
+
+
+def test_wide_cases_run_at_two_sizes(tmp_path, capsys):
+    cases = ["branches/nested", "resume/recheck", "cli/tree"]
+    assert wide.main([*cases, "--scale", "0.001", "--output", str(tmp_path / "wide.jsonl")]) == 0
+    assert capsys.readouterr().out.count("| 2; 20 |") == 4
