@@ -11,6 +11,8 @@ from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from onceward.agents.definition import Agent, Prompt
 from onceward.clock import Clock
+from onceward.engine import retention, transfer
+from onceward.engine.archive import Source
 from onceward.engine.following import follow_run, is_settled
 from onceward.engine.host import Host
 from onceward.engine.lines import Lines, Revision
@@ -39,7 +41,7 @@ from onceward.records import (
     Verdict,
 )
 from onceward.stores import store_from
-from onceward.stores.protocol import MAX_NAME, Conflict, Query, Store
+from onceward.stores.protocol import MAX_NAME, Query, Store
 from onceward.workflows.context import TaskOptions, split_task
 from onceward.workflows.programs import Invocation, Program, as_invocation
 from onceward.workflows.task import task_invocation
@@ -120,10 +122,11 @@ class Engine:
         if model := self.host.model or self.host.config.model:
             self.host.catalog.resolve(model).check()
         run = lines.new_run(invocation, self.owner, budget, timeout, idempotency_key)
-        while not (known := None if idempotency_key is None else await lines.existing(run)):
-            with contextlib.suppress(Conflict):
-                return await self._outcome(lines.begin(run, program), program)
-        return await self.recover(known.id)
+        keyed = idempotency_key is not None
+        begun = await asyncio.shield(lines.create(run, keyed, lambda: lines.begin(run, program)))
+        if isinstance(begun, RunRow):
+            return await self.recover(begun.id)
+        return await self._view(await asyncio.shield(begun), program)
 
     async def start(
         self,
@@ -138,11 +141,8 @@ class Engine:
         run = lines.new_run(as_invocation(invocation), self.owner, budget, timeout, idempotency_key)
         if run.model:
             self.host.catalog.resolve(self.host.model or run.model)
-        while not (known := None if idempotency_key is None else await lines.existing(run)):
-            with contextlib.suppress(Conflict):
-                await lines.enqueue(run)
-                return await self._view(run)
-        return await self._view(known)
+        known = await lines.create(run, idempotency_key is not None, lambda: lines.enqueue(run))
+        return await self._view(known or run)
 
     @overload
     async def task(self, prompt: Prompt, /, **options: Unpack[TaskOptions]) -> Run[str]: ...
@@ -342,15 +342,45 @@ class Engine:
         return await self._decide(gate, "reuse", by, whole_tool=whole_tool)
 
     async def work(
-        self, *, scope: str | None = None, concurrency: int = 100, until_idle: bool = False
+        self,
+        *,
+        scope: str | None = None,
+        concurrency: int = 100,
+        per_scope: int | None = None,
+        until_idle: bool = False,
+        stop: asyncio.Event | None = None,
+        grace: float = 25.0,
     ) -> None:
         """Execute queued, woken and abandoned runs of the workflows that this process has loaded.
 
-        It serves every scope, unless it or the engine was given one.
+        It serves every scope, unless it or the engine was given one. Setting `stop`, or cancelling
+        it, hands its runs back; a `once` effect under way gets `grace` seconds to finish.
         """
         self.store  # noqa: B018
         scope = scope or (None if self.scope == "default" else self.scope)
-        await Worker(self.host, scope, concurrency).work(until_idle)
+        scope = scope and _name("scope", scope)
+        await Worker(self.host, scope, concurrency, per_scope, grace).work(until_idle, stop)
+
+    async def delete(self, run: RunRef) -> int:
+        """Delete a finished run, and return how many journal entries went with it.
+
+        What its line's other runs need stays, as does the evidence of `once` effects.
+        """
+        return await retention.delete(self.lines, await self._row(run))
+
+    async def gc(self, *, older_than: float, dry_run: bool = False) -> retention.Collected:
+        """Delete the scope's runs that finished over `older_than` seconds ago."""
+        return await retention.collect(self.lines, older_than, dry_run)
+
+    async def export(self, run: RunRef | None = None) -> AsyncIterator[str]:
+        """A run's line, or the whole scope, as lines of JSON with no line ends."""
+        line = None if run is None else (await self._row(run)).line
+        async for text in transfer.export(self.lines, line):
+            yield text
+
+    async def import_(self, lines: Source, *, skip_existing: bool = False) -> transfer.Imported:
+        """Add an export to this scope. A clash or damage is refused before anything is written."""
+        return await transfer.import_(self.lines, lines, skip_existing)
 
     async def _decide(self, gate: GateRef, verdict: Verdict, by: str | None, **fields: Any) -> Gate:
         decision = Decision(verdict, by or self.owner, self.host.clock.now(), **fields)

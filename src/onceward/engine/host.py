@@ -6,22 +6,28 @@ import asyncio
 import contextlib
 import contextvars
 import logging
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
+import onceward.workflows.scripts  # noqa: F401  (every worker can run scripts)
+from onceward.agents.resources import Resources
 from onceward.agents.runtime import Runtime
 from onceward.clock import Clock
 from onceward.errors import OncewardError
+from onceward.journal.endings import Ending, Endings, open_gates
 from onceward.journal.execution import Execution
-from onceward.journal.gates import GATE, Gates
+from onceward.journal.gates import Gates
 from onceward.journal.keys import digest
 from onceward.journal.leases import Keeper, new_holder
 from onceward.journal.ledger import Ledger
 from onceward.journal.live import LIVE
+from onceward.journal.notices import Notices
 from onceward.journal.owner import Observer, Owner, Timing
-from onceward.journal.runs import CANCEL, RunRow
+from onceward.journal.runs import RunRow
 from onceward.journal.supervisor import RELEASE_SECONDS, Supervisor
 from onceward.journal.thrown import failure_of
-from onceward.journal.writer import commit, patiently
+from onceward.journal.writer import commit, is_outage, patiently
 from onceward.jsontext import dumps, loads
 from onceward.models.catalog import Catalog
 from onceward.models.config import Config
@@ -29,19 +35,19 @@ from onceward.models.protocol import Model
 from onceward.records import Failure, Status, Usage
 from onceward.stores.protocol import (
     Batch,
-    Conflict,
     Lease,
     LeaseLost,
-    Query,
     Release,
-    Remove,
     Store,
     Write,
 )
-from onceward.workflows.programs import Program
+from onceward.workflows.programs import Program, program_of
 
 log = logging.getLogger("onceward")
-MAX_STALLS = 5
+SUSPECT_STALLS = 3
+"""From this many deaths on, a process executes one such run at a time, to find the culprit."""
+MAX_STALLS = 6
+SUSPECT_PAUSE = 1.0
 CLOSING_GRACE = 3.0
 
 
@@ -56,9 +62,18 @@ class Host:
         self.observers: list[Observer] = []
         self.tasks: dict[asyncio.Task[RunRow], Lease] = {}
         """The runs that this process is executing."""
+        self.workers: dict[asyncio.Task[None], asyncio.Event] = {}
+        """Each worker's task, and the event that stops it."""
+        self.endings: list[Ending] = []
+        """Asked at the ending of every run, before its program is."""
+        self.notices, self.resources = Notices(), Resources()
+        self.shared: dict[Any, Any] = {Notices: self.notices, Resources: self.resources}
+        """What every execution finds in its memo."""
         self.is_open = False
         self.closing = False
-        self._supervisors: set[Supervisor] = set()
+        self._supervisors: dict[asyncio.Task[Any], Supervisor] = {}
+        self._leaving: set[asyncio.Task[Any]] = set()
+        self._suspect: asyncio.Task[Any] | None = None
 
     async def open(self) -> None:
         if not self.is_open:
@@ -71,18 +86,27 @@ class Host:
             return
         self.closing = True
         try:
+            for stopping in self.workers.values():
+                stopping.set()
             await self.hand_back(CLOSING_GRACE)
+            if self.workers:
+                await asyncio.wait(self.workers)
         finally:
             self.is_open = False
-            await self.keeper.close()
-            await self.catalog.aclose()
-            await self.store.close()
+            async with contextlib.AsyncExitStack() as stack:
+                for close in (self.store.close, self.resources.aclose, self.catalog.aclose):
+                    stack.push_async_callback(close)
+                await self.keeper.close()
 
-    async def hand_back(self, grace: float) -> None:
+    async def hand_back(
+        self, grace: float, only: Iterable[asyncio.Task[RunRow]] | None = None
+    ) -> None:
         """Queue the runs in hand for another worker. Only `once` effects get `grace` to finish."""
-        for supervisor in self._supervisors:
+        tasks = [task for task in (self.tasks if only is None else only) if task in self.tasks]
+        self._leaving.update(tasks)
+        for supervisor in filter(None, map(self._supervisors.get, tasks)):
             supervisor.hand_back(grace)
-        if tasks := list(self.tasks):
+        if tasks:
             _, late = await asyncio.wait(tasks, timeout=grace + 1)
             for task in late:
                 task.cancel()
@@ -96,6 +120,7 @@ class Host:
 
     def equip(self, execution: Execution) -> None:
         """Give a run its default model: a model object in hand, or else the one it recorded."""
+        execution.memo.update(self.shared)
         word = execution.run.model or self.model_word()
         given = self.model is not None and not isinstance(self.model, str)
         execution.memo[Runtime] = Runtime(self.catalog, self.model if given else word)
@@ -105,12 +130,24 @@ class Host:
         await commit(self.store, batch, self.timing.append_timeout)
 
     def launch(
-        self, lease: Lease, run: RunRow, program: Program[Any], *, fresh: bool = False
+        self,
+        lease: Lease,
+        run: RunRow,
+        program: Program[Any],
+        *,
+        fresh: bool = False,
+        claimed: bool = False,
+        ledger: Ledger | None = None,
     ) -> asyncio.Task[RunRow]:
-        """Execute a run whose lease was just granted. It goes on if nobody awaits the task."""
+        """Execute a run whose lease was just granted. It goes on if nobody awaits the task.
+
+        A `fresh` run has no journal yet. The row of a `claimed` one does not say "running" yet.
+        """
         context = contextvars.copy_context()
         context.run(LIVE.set, None)
-        task = asyncio.create_task(self._execute(lease, run, program, fresh), context=context)
+        self.keeper.hold(lease)
+        executing = self._execute(lease, run, program, fresh, claimed, ledger)
+        task = asyncio.create_task(executing, context=context)
         self.tasks[task] = lease
         task.add_done_callback(self._forget)
         return task
@@ -118,26 +155,41 @@ class Host:
     def _forget(self, task: asyncio.Task[RunRow]) -> None:
         lease = self.tasks.pop(task)
         self.keeper.drop(lease)
+        self._supervisors.pop(task, None)
+        self._leaving.discard(task)
+        if self._suspect is task:
+            self._suspect = None
         if not task.cancelled() and (error := task.exception()):
-            log.info("Run %s stopped here: %s", lease.run, error)
+            log.info("Line %s stopped here: %s", lease.line, error)
 
     async def _execute(
-        self, lease: Lease, run: RunRow, program: Program[Any], fresh: bool
+        self,
+        lease: Lease,
+        run: RunRow,
+        program: Program[Any],
+        fresh: bool,
+        claimed: bool,
+        ledger: Ledger | None,
     ) -> RunRow:
-        self.keeper.hold(lease, lambda _: None)
+        task = asyncio.current_task()
+        assert task
         try:
-            ledger = Ledger([], run) if fresh else await self.read_ledger(lease.scope, run)
-            if run.epoch != lease.epoch and not await self._take_over(lease, run, ledger):
-                return run
+            if claimed:
+                if not (ledger := await self._take_over(lease, run)):
+                    return run
+            elif ledger is None:
+                ledger = Ledger([], run) if fresh else await self.read_ledger(lease.scope, run)
             version = version_of(program, run)
             # Its own copy, since a workflow may change its arguments in place.
             arguments: Any = loads(dumps(run.arguments))
-        except LeaseLost:
-            raise
         except Exception as error:
-            with contextlib.suppress(OncewardError):
+            with contextlib.suppress(OncewardError, TimeoutError):
                 async with asyncio.timeout(RELEASE_SECONDS):
-                    await self.end(lease, run, "failed", failure_of(error))
+                    if getattr(error, "code", "") == "workflow.journal_incompatible":
+                        # During a deploy, a newer worker may be there to read it.
+                        await self.put_off(lease, run, self.timing.lease, str(error))
+                    elif not isinstance(error, LeaseLost) and not is_outage(error):
+                        await self.end(lease, run, "failed", failure_of(error))
             raise
         owner = Owner(
             self.store,
@@ -151,58 +203,68 @@ class Host:
             self.observers,
         )
         self.equip(owner)
-        supervisor = Supervisor(owner, lease, fresh)
+        endings = self._endings(program)
+        supervisor = Supervisor(owner, lease, endings, fresh=fresh, attended=not claimed)
         self.keeper.hold(lease, supervisor.observe)
-        self._supervisors.add(supervisor)
-        if self.closing:
+        self._supervisors[task] = supervisor
+        if self.closing or task in self._leaving:
             supervisor.hand_back(0)
-        try:
-            await supervisor.supervise(lambda: program.execute(arguments))
-        finally:
-            self._supervisors.discard(supervisor)
+        await supervisor.supervise(lambda: program.execute(arguments))
         return supervisor.run
 
     async def read_ledger(self, scope: str, run: RunRow) -> Ledger:
         timeout = self.timing.append_timeout
         return Ledger(await patiently(lambda: self.store.load(scope, run.line), timeout), run)
 
-    async def _take_over(self, lease: Lease, run: RunRow, ledger: Ledger) -> bool:
-        """Mark a recovered run as running, unless it keeps killing its owners."""
-        stalled = run.status == "running" and run.progress == len(ledger.records)
-        run.progress, run.stalls = len(ledger.records), run.stalls + 1 if stalled else 0
-        run.usage = ledger.paid.get(run.id, Usage())
+    async def _take_over(self, lease: Lease, run: RunRow) -> Ledger | None:
+        """Mark a claimed run as running, unless it keeps killing its owners."""
+        ledger = None
+        if run.status == "running" or self._admits(run):
+            ledger = await self.read_ledger(lease.scope, run)
+            stalled = run.progress == len(ledger.records)
+            run.stalls = run.stalls + (run.status == "running") if stalled else 0
+            run.progress, run.usage = len(ledger.records), ledger.paid.get(run.id, Usage())
+        died = f"{run.stalls} workers in a row died on this run with no progress"
         if run.stalls >= MAX_STALLS:
-            failure = Failure(
-                "workflow.too_many_attempts",
-                f"{run.stalls} workers in a row died on this run with no progress. "
-                "Find what kills them, then resume it.",
-            )
-            await self.end(lease, run, "failed", failure)
-            return False
-        run.status, run.epoch, run.waiting, run.wakes_at = "running", lease.epoch, "", None
-        await self.commit(lease.scope, *run.put(), fence=lease)
+            advice = f"{died}. Find what kills them, then resume it."
+            await self.end(lease, run, "failed", Failure("workflow.too_many_attempts", advice))
+        elif not ledger or not self._admits(run):
+            why = f"{died}; waiting for a worker that has no other such run"
+            await self.put_off(lease, run, min(SUSPECT_PAUSE, self.timing.lease), why)
+        else:
+            if run.stalls >= SUSPECT_STALLS:
+                self._suspect = asyncio.current_task()
+            run.status, run.epoch, run.waiting, run.wakes_at = "running", lease.epoch, "", None
+            await self.commit(lease.scope, *run.put(), fence=lease)
+            run.rev += 1
+            return ledger
+        return None
+
+    def _admits(self, run: RunRow) -> bool:
+        if run.stalls < SUSPECT_STALLS or self._suspect is None:
+            return True
+        rival = self._supervisors.get(self._suspect)
+        return rival is not None and rival.owner.writer.advanced
+
+    async def put_off(self, lease: Lease, run: RunRow, seconds: float, why: str) -> None:
+        """Free the lease of a run that this process cannot execute now, and say why."""
+        run.status, run.waiting, run.epoch = "queued", why, lease.epoch
+        await self.commit(lease.scope, *run.put(), Release(seconds), fence=lease)
         run.rev += 1
-        return True
 
     async def end(self, lease: Lease, run: RunRow, status: Status, error: Failure) -> None:
         """End a run without executing it, and free its lease."""
         run.status, run.error, run.ended_at = status, error, self.clock.now()
         run.waiting, run.wakes_at, run.epoch = "", None, lease.epoch
-        while True:
-            gates = await self.open_gates(lease.scope, run.line)
-            writes = [*map(gates.withdrawal, gates.open()), *run.put(), Remove(CANCEL, run.id)]
-            with contextlib.suppress(Conflict):
-                await self.commit(lease.scope, *writes, Release(), fence=lease)
-                run.rev += 1
-                return
-            row = await self.store.get(lease.scope, "run", run.id)
-            run.rev = row.rev if row else 0
+        endings = self._endings(program_of(run))
+        await endings.commit(self.store, lease, run, self.timing.append_timeout)
+
+    def _endings(self, program: Program[Any] | None) -> Endings:
+        own = [partial(program.ending, self.store)] if program else []
+        return Endings([*self.endings, *own], self.notices)
 
     async def open_gates(self, scope: str, line: str) -> Gates:
-        gates = Gates()
-        for row in await self.store.find(scope, Query(GATE, parent=line, state="open")):
-            gates.learn(row)
-        return gates
+        return await open_gates(self.store, scope, line)
 
 
 def version_of(program: Program[Any], run: RunRow) -> str:

@@ -6,17 +6,18 @@ import asyncio
 import contextlib
 import math
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from onceward.engine.host import Host, version_of
+from onceward.engine.presence import offered
 from onceward.errors import OncewardError, clamp, suggest
 from onceward.journal.gates import Gates, put_gate
 from onceward.journal.keys import identifier, new_id
-from onceward.journal.leases import is_available
+from onceward.journal.leases import is_available, new_holder
 from onceward.journal.preview import DryRun
 from onceward.journal.runs import CANCEL, RunRow, newest_run
 from onceward.jsontext import dumps
@@ -24,6 +25,8 @@ from onceward.records import ENDED, UNFINISHED, Budget, Failure, Preview, Usage
 from onceward.stores.protocol import (
     Acquire,
     Conflict,
+    Drop,
+    Forget,
     Lease,
     Put,
     Release,
@@ -33,6 +36,8 @@ from onceward.stores.protocol import (
     Write,
 )
 from onceward.workflows.programs import Invocation, Program, program_of, require_program
+
+T = TypeVar("T")
 
 
 class Revision(Struct, frozen=True):
@@ -75,7 +80,9 @@ class Lines:
             budget=budget,
             timeout=timeout,
             deadline=None if timeout is None else now + timeout,
-            extra={"nonce": new_id()} if idempotency_key is not None else {},
+            extra=invocation.program.remember(
+                {} if idempotency_key is None else {"nonce": new_id()}
+            ),
         )
 
     async def existing(self, run: RunRow) -> RunRow | None:
@@ -92,12 +99,24 @@ class Lines:
         return head
 
     async def enqueue(self, run: RunRow) -> None:
+        """Conflicts if a run of this id exists, which may be this one, already taken up."""
         await self.host.commit(self.scope, *run.put("arguments"), Wake(run.line, run.workflow))
         run.rev += 1
 
     async def begin(self, run: RunRow, program: Program[Any]) -> asyncio.Task[RunRow]:
         lease = await self.acquire(None, run, lambda: run.put("arguments"))
         return self.host.launch(lease, run, program, fresh=True)
+
+    async def create(
+        self, run: RunRow, keyed: bool, attempt: Callable[[], Awaitable[T]]
+    ) -> T | RunRow:
+        """What `attempt` gives, or else the newest run of the line, if that exists already."""
+        known = await self.existing(run) if keyed else None
+        while not known:
+            with contextlib.suppress(Conflict):
+                return await attempt()
+            known = await self.existing(run)
+        return known
 
     async def lease(self, line: str) -> Lease | None:
         return next(iter(await self.store.leases([(self.scope, line)])), None)
@@ -110,49 +129,48 @@ class Lines:
         self, seen: Lease | None, run: RunRow, writes: Callable[[], list[Write]] | None = None
     ) -> Lease:
         """Take the line's lease as last `seen`. With `writes`, `run` starts in that batch."""
-        host = self.host
         seen = seen or Lease(self.scope, run.line, run.workflow)
-        # An expired lease is not stolen, so that a renewal which comes first still counts.
-        dead = bool(seen.holder) and (seen.due_in or 0) > 0
-        attempts = seen.attempts + 1 if seen.holder else 0
-        take = Acquire(
-            run.line,
-            run.workflow,
-            seen.epoch,
-            host.holder,
-            run.id,
-            host.timing.lease,
-            dead,
-            attempts,
-        )
-        granted = replace(
-            seen, epoch=seen.epoch + 1, holder=host.holder, run=run.id, attempts=attempts
-        )
+        seen = replace(seen, topic=run.workflow, run=run.id)
         if writes is None:
-            await host.commit(self.scope, take)
-            return granted
-        run.status, run.epoch = "running", granted.epoch
-        await host.commit(self.scope, take, *writes())
+            return await self.grant(seen, self.host.holder)
+        run.status, run.epoch = "running", seen.epoch + 1
+        lease = await self.grant(seen, self.host.holder, *writes())
         run.rev += 1
-        return granted
+        return lease
+
+    async def grant(self, seen: Lease, to: str, *writes: Write) -> Lease:
+        """Raise the epoch of a lease whose holder, if it has one, is known to have stopped."""
+        holder, attempts = new_holder(to), seen.attempts + 1 if seen.holder else 0
+        # An expired lease is not stolen, so that a renewal which comes first still counts.
+        steal = bool(seen.holder) and (seen.due_in or 0) > 0
+        ttl = self.host.timing.lease
+        take = Acquire(seen.line, seen.topic, seen.epoch, holder, seen.run, ttl, steal, attempts)
+        await self.host.commit(self.scope, take, *writes)
+        return replace(seen, epoch=seen.epoch + 1, holder=holder, attempts=attempts)
+
+    async def _source(self, line: str) -> RunRow:
+        if source := await self.head(line):
+            return source
+        raise OncewardError("run.not_found", f"The runs of line {clamp(line)} were deleted.")
 
     async def resume(self, line: str, revision: Revision) -> asyncio.Task[RunRow]:
         """Supersede the line's newest run, and execute its successor."""
         first_seen = None
         while True:
-            seen, source = await self.lease(line), await self.head(line)
-            assert source
-            if seen and not is_available(seen):
-                raise _claimed(source)
-            if first_seen not in (None, source.id):
+            seen, source = await self.lease(line), await self._source(line)
+            if (seen and not is_available(seen)) or first_seen not in (None, source.id):
                 raise _claimed(source)
             first_seen = source.id
             program = revision.program or require_program(source)
             run = await self._successor(source, program, revision)
+            # Read first, so that a journal which cannot be understood changes nothing.
+            ledger = await self.host.read_ledger(self.scope, run)
             writes = await self._supersede(source, run)
             with contextlib.suppress(Conflict):
                 lease = await self.acquire(seen, run, lambda: [*writes, *run.put("arguments")])  # noqa: B023
-                return self.host.launch(lease, run, program)
+                # Until this grant, an owner whose lease had expired could still append.
+                settled = None if seen and seen.holder else ledger
+                return self.host.launch(lease, run, program, ledger=settled)
 
     async def _successor(self, source: RunRow, program: Program[Any], asked: Revision) -> RunRow:
         host = self.host
@@ -177,6 +195,7 @@ class Lines:
             recheck_from=now if asked.recheck else source.recheck_from,
             redo_from=source.redo_from | dict.fromkeys(asked.redo, now),
             revised_at=now if revised else source.revised_at,
+            extra=program.remember(source.extra),
             **_BLANK,
         )
         if asked.redo:
@@ -207,8 +226,7 @@ class Lines:
         return [*writes, *source.put()]
 
     async def preview(self, line: str, revision: Revision) -> Preview:
-        host, source, gates = self.host, await self.head(line), Gates()
-        assert source
+        host, source, gates = self.host, await self._source(line), Gates()
         program = revision.program or require_program(source)
         run = await self._successor(source, program, revision)
         await gates.load(self.store, self.scope, line)
@@ -232,13 +250,15 @@ class Lines:
 
     async def take(self, lease: Lease) -> asyncio.Task[RunRow] | None:
         """Execute the line whose lease was just granted, or free it if nothing is left to do."""
-        run = await self.head(lease.line)
-        if run is None or run.status not in UNFINISHED:
-            await self.host.commit(self.scope, Release(), fence=lease)
-            return None
-        if program := program_of(run):
-            return self.host.launch(lease, run, program)
-        await self.host.commit(self.scope, Release(self.host.timing.lease), fence=lease)
+        host, run = self.host, await self.head(lease.line)
+        if run is None:  # an import that was cut short
+            await host.commit(self.scope, Drop(lease.line), Forget(), fence=lease)
+        elif run.status not in UNFINISHED:
+            await host.commit(self.scope, Release(), fence=lease)
+        elif program := program_of(run):
+            return host.launch(lease, run, program, claimed=True)
+        else:
+            await host.commit(self.scope, Release(host.timing.lease), fence=lease)
         return None
 
     async def cancel(self, line: str, by: str) -> None:
@@ -250,7 +270,7 @@ class Lines:
                 return
             free = seen is None or is_available(seen)
             with contextlib.suppress(Conflict):
-                if free and (run.status == "diverged" or not run.epoch or not program_of(run)):
+                if free and not await self._can_unwind(run):
                     # The write of the row shows that it is still as it was read.
                     lease = await self.acquire(seen, replace(run), replace(run).put)
                     run.rev += 1
@@ -258,9 +278,15 @@ class Lines:
                 if not await self.store.get(self.scope, CANCEL, run.id):
                     request = Put(Row(CANCEL, run.id, dumps(failure), parent=line))
                     await self.host.commit(self.scope, request, Wake(line))
-                if free and (task := await self.recover(line)):
+                if free and program_of(run) and (task := await self.recover(line)):
                     await asyncio.wait([task])
                 return
+
+    async def _can_unwind(self, run: RunRow) -> bool:
+        """Whether the run has begun, and this process or a worker can run its `finally` blocks."""
+        if run.status == "diverged" or not run.epoch:
+            return False
+        return bool(program_of(run)) or run.workflow in await offered(self.store, self.scope)
 
 
 _BLANK: dict[str, Any] = {

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from onceward.engine.presence import offered
 from onceward.errors import OncewardError
 from onceward.journal.gates import GATE, gate_of
 from onceward.journal.leases import is_available
@@ -26,6 +27,9 @@ async def views(
     """With `raw`, an output stays JSON data. So does one whose workflow is not loaded."""
     unsettled = [(scope, run.line) for run in runs if run.status in ("running", "parked")]
     leases = {lease.line: lease for lease in await store.leases(unsettled)} if unsettled else {}
+    due = [run for run in runs if _needs_worker(run, leases.get(run.line))]
+    workflows = await offered(store, scope) if due else set()
+    waits = {run.id: _waiting(run, run.workflow in workflows) for run in due}
     found = []
     for run in runs:
         gates: list[Gate] = []
@@ -53,7 +57,7 @@ async def views(
                 created_at=run.created_at,
                 ended_at=run.ended_at,
                 wakes_at=run.wakes_at,
-                waiting=_waiting(run, leases.get(run.line)),
+                waiting=waits.get(run.id, run.waiting),
                 file=run.file,
                 cwd=run.cwd,
             )
@@ -61,9 +65,15 @@ async def views(
     return found
 
 
-def _waiting(run: RunRow, lease: Lease | None) -> str:
-    needs = f"waiting for a resume, or a worker that has {run.workflow}"
-    if run.status == "running" and lease and is_available(lease):
-        return f"its owner is gone; {needs}"
+def _needs_worker(run: RunRow, lease: Lease | None) -> bool:
+    if run.status == "running":
+        return lease is not None and is_available(lease)
     due = lease is not None and lease.due_in is not None and lease.due_in <= 0
-    return needs if run.status == "queued" or (run.status == "parked" and due) else run.waiting
+    return run.status == "queued" or (run.status == "parked" and due)
+
+
+def _waiting(run: RunRow, is_offered: bool) -> str:
+    needs = f"no worker has this workflow; start a worker that has {run.workflow}, or resume it"
+    if is_offered:
+        needs = (run.status == "queued" and run.waiting) or "waiting for a worker to take it"
+    return f"its owner is gone; {needs}" if run.status == "running" else needs

@@ -5,63 +5,202 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
 
 from onceward.engine.host import Host
 from onceward.engine.lines import Lines
+from onceward.engine.presence import Offer, Presence
 from onceward.errors import OncewardError
-from onceward.journal.leases import is_available, this_host
+from onceward.journal.leases import is_available, new_holder, this_host
+from onceward.journal.runs import RunRow
+from onceward.stores.protocol import Conflict, Lease, LeaseLost
 from onceward.workflows.programs import loaded_names
 
 log = logging.getLogger("onceward")
-POLL_SECONDS = 0.5
+POLL_SECONDS = 0.25
+SWEEP_SECONDS = 1.0
+SLOW_SCAN_SECONDS = 0.01
+LEAVE_SECONDS = 2.0
+"""How long a stopping worker waits for a store that does not answer."""
 
 
 class Worker:
-    def __init__(self, host: Host, scope: str | None, concurrency: int) -> None:
-        self._host, self._scope, self._concurrency = host, scope, concurrency
-        self._hinted = asyncio.Event()
+    def __init__(
+        self, host: Host, scope: str | None, concurrency: int, per_scope: int | None, grace: float
+    ) -> None:
+        per_scope = concurrency if per_scope is None else per_scope
+        for name, limit in (("concurrency", concurrency), ("per_scope", per_scope)):
+            if not isinstance(limit, int) or limit < 1:
+                raise OncewardError("worker.invalid", f"{name} must be 1 or more, not {limit!r}.")
+        if not 0 <= grace < math.inf:
+            raise OncewardError("worker.invalid", f"grace must be 0 s or more, not {grace!r}.")
+        self._host, self._scope, self._grace = host, scope, grace
+        self._concurrency, self._per_scope = concurrency, per_scope
+        self._holder, self._presence = new_holder(), Presence(host)
+        self._loop = asyncio.get_running_loop()
+        self._runs: dict[asyncio.Task[RunRow], Lease] = {}
+        self._hinted, self._stopping = asyncio.Event(), asyncio.Event()
+        self._ahead: set[str] = set()
+        """The scopes at the head of a backlog, which give way at the next claim."""
+        self._sweep_at = self._scan_at = 0.0
 
-    async def work(self, until_idle: bool) -> None:
-        host = self._host
-        stop = host.store.listen(self._hinted.set)
+    async def work(self, until_idle: bool, stop: asyncio.Event | None) -> None:
+        """However this ends, the runs in hand go back to the queue first."""
+        serving = asyncio.create_task(self._serve(until_idle, stop or asyncio.Event()))
+        self._host.workers[serving] = self._stopping
+        serving.add_done_callback(self._host.workers.pop)
         try:
-            while host.is_open and not host.closing:
+            await asyncio.shield(serving)
+        finally:
+            self._stopping.set()
+            await asyncio.wait([serving])
+
+    async def _serve(self, until_idle: bool, stop: asyncio.Event) -> None:
+        if stop.is_set():
+            return
+        seeking = asyncio.create_task(self._seek(until_idle))
+        signals = [asyncio.create_task(event.wait()) for event in (stop, self._stopping)]
+        try:
+            await asyncio.wait([seeking, *signals], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._stopping.set()
+            self._hinted.set()
+            # A claim under way is left to finish, so that what it takes is handed back too.
+            await asyncio.wait([seeking], timeout=LEAVE_SECONDS)
+            for task in (seeking, *signals):
+                task.cancel()
+            await asyncio.gather(self._leave(), self._host.hand_back(self._grace, self._runs))
+        if seeking.done() and not seeking.cancelled():
+            seeking.result()
+
+    async def _leave(self) -> None:
+        with contextlib.suppress(OncewardError, TimeoutError):
+            async with asyncio.timeout(LEAVE_SECONDS):
+                await self._presence.withdraw()
+
+    async def _seek(self, until_idle: bool) -> None:
+        host, failing_since = self._host, None
+        stop_listening = host.store.listen(self._hinted.set)
+        try:
+            while not self._stopping.is_set():
                 self._hinted.clear()
-                busy = bool(host.tasks)
+                busy, started = bool(self._runs or (until_idle and host.tasks)), self._loop.time()
                 try:
-                    busy |= await self._recover_dead() | await self._claim()
+                    if failing_since is not None:
+                        await self._outlast(failing_since)
+                    busy |= await self._look(thorough=until_idle and not busy)
+                    failing_since = None
                 except OncewardError as error:
-                    if until_idle:
+                    if until_idle and not busy:
                         raise
-                    log.warning("Looking for work failed: %s", error)
+                    if failing_since is None:
+                        log.warning("Looking for work failed, and goes on: %s", error)
+                        failing_since = started
                 if until_idle and not busy:
                     return
-                if until_idle and not host.tasks:
-                    continue
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(POLL_SECONDS):
-                        await self._hinted.wait()
+                if not until_idle or host.tasks:
+                    await self._pause(POLL_SECONDS, self._hinted)
         finally:
-            stop()
+            stop_listening()
 
-    async def _claim(self) -> bool:
-        host = self._host
-        room = self._concurrency - len(host.tasks)
-        leases = await host.store.claim(
-            host.holder, loaded_names(), host.timing.lease, room, self._scope
-        )
-        for task in await asyncio.gather(*(Lines(host, x.scope).take(x) for x in leases)):
-            if task:
-                task.add_done_callback(lambda _: self._hinted.set())
-        return bool(leases)
+    async def _pause(self, seconds: float, until: asyncio.Event) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await until.wait()
 
-    async def _recover_dead(self) -> bool:
-        """Take over from processes of this host that died, without waiting for their leases."""
-        host, names, found = self._host, set(loaded_names()), False
-        for lease in await host.store.held(this_host()):
-            wanted = lease.topic in names and self._scope in (None, lease.scope)
-            if wanted and len(host.tasks) < self._concurrency and is_available(lease):
-                found = True
-                if task := await Lines(host, lease.scope).recover(lease.line):
-                    task.add_done_callback(lambda _: self._hinted.set())
+    async def _outlast(self, since: float) -> None:
+        """After a long outage every lease has expired, so live owners get to renew first."""
+        keeper = self._host.keeper
+        await self._host.store.held(self._holder)
+        if self._loop.time() - since > self._host.timing.lease / 2:
+            await self._pause(2 * keeper.interval, self._stopping)
+
+    async def _look(self, thorough: bool) -> bool:
+        """Take what there is room for. True if anything was found."""
+        names, found = loaded_names(), False
+        await self._presence.announce(Offer(self._scope, frozenset(names)))
+        # A process that was frozen must not claim its own lines from itself.
+        await self._host.keeper.renew_if_due()
+        if thorough or self._loop.time() >= self._sweep_at:
+            self._sweep_at = self._loop.time() + SWEEP_SECONDS
+            found = await self._adopt(set(names))
+        if self._ahead:
+            counts = self._counts()
+            share = self._concurrency / (len(counts) + 1)
+            heavy = {scope for scope, count in counts.items() if count >= share}
+            found |= bool(await self._fill(names, self._ahead | heavy))
+        if self._room():
+            taken = await self._fill(names, set())
+            self._ahead = set() if self._room() or self._scope else taken
+            found |= bool(taken)
         return found
+
+    def _room(self) -> int:
+        return 0 if self._stopping.is_set() else self._concurrency - len(self._runs)
+
+    def _counts(self) -> Counter[str]:
+        return Counter(lease.scope for lease in self._runs.values())
+
+    async def _fill(self, names: Sequence[str], shunned: set[str]) -> set[str]:
+        """Claim until the worker is full or nothing is due. Returns the scopes that it served."""
+        host, served = self._host, set[str]()
+        while room := self._room():
+            counts, started = self._counts(), self._loop.time()
+            skip = shunned | {scope for scope, n in counts.items() if n >= self._per_scope}
+            if self._scope in skip or (skip and started < self._scan_at):
+                break
+            # Every line of a claim may belong to the scope that has the least room.
+            most = max((n for scope, n in counts.items() if scope not in skip), default=0)
+            limit = min(room, self._per_scope - most)
+            leases = await host.store.claim(
+                self._holder, names, host.timing.lease, limit, self._scope, sorted(skip)
+            )
+            # Skipping a scope reads past its whole backlog, so that gets a fifth of the time.
+            spent = self._loop.time() - started
+            if skip and not leases and spent > SLOW_SCAN_SECONDS:
+                self._scan_at = self._loop.time() + min(4 * spent, SWEEP_SECONDS)
+            await self._take(leases)
+            served.update(lease.scope for lease in leases)
+            if len(leases) < limit:
+                break
+        return served
+
+    async def _adopt(self, names: Collection[str]) -> bool:
+        """Take, before they expire, the leases of this host's dead processes, and this worker's
+        own that it is not executing: a claim whose answer was lost, or a run cut off by an outage.
+        """
+        host, adopted, counts = self._host, list[Lease](), self._counts()
+        running = {(x.scope, x.line, x.epoch) for x in self._runs.values()}
+        for lease in await host.store.held(this_host()):
+            if (
+                lease.topic in names
+                and self._scope in (None, lease.scope)
+                and (lease.scope, lease.line, lease.epoch) not in running
+                and len(adopted) < self._room()
+                and counts[lease.scope] < self._per_scope
+                # An expired lease is left to a claim, which takes it in its turn.
+                and (lease.due_in or 0) > 0
+                and (lease.holder.startswith(self._holder) or is_available(lease))
+            ):
+                with contextlib.suppress(Conflict):
+                    adopted.append(await Lines(host, lease.scope).grant(lease, self._holder))
+                    counts[lease.scope] += 1
+        await self._take(adopted)
+        return bool(adopted)
+
+    async def _take(self, leases: Sequence[Lease]) -> None:
+        async def take(lease: Lease) -> None:
+            with contextlib.suppress(LeaseLost):
+                if task := await Lines(self._host, lease.scope).take(lease):
+                    self._runs[task] = lease
+                    task.add_done_callback(self._done)
+
+        for error in await asyncio.gather(*map(take, leases), return_exceptions=True):
+            if error:
+                raise error
+
+    def _done(self, task: asyncio.Task[RunRow]) -> None:
+        del self._runs[task]
+        self._hinted.set()

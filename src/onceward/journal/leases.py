@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import os
 import socket
 from collections.abc import Callable
 from functools import cache
 
-from onceward.errors import OncewardError
 from onceward.journal.keys import identifier, new_id
 from onceward.stores.protocol import Lease, Store
 
@@ -28,18 +28,19 @@ def this_host() -> str:
     return identifier(socket.gethostname(), space)[:12] + ":"
 
 
-def new_holder() -> str:
-    return f"{this_host()}{os.getpid()}:{new_id()[:8]}"
+def new_holder(parent: str = "") -> str:
+    """A name that no other contender has, in this process or another."""
+    return f"{parent or f'{this_host()}{os.getpid()}'}:{new_id()[:8]}"
 
 
 def is_available(lease: Lease) -> bool:
     """Free, expired, or held by a process of this host that has died."""
     if not lease.holder or (lease.due_in is not None and lease.due_in <= 0):
         return True
-    if not lease.holder.startswith(this_host()):
+    digits = lease.holder.removeprefix(this_host()).partition(":")[0]
+    if not lease.holder.startswith(this_host()) or not digits.isdecimal():
         return False
-    pid = int(lease.holder.split(":")[1])
-    if pid == os.getpid():
+    if (pid := int(digits)) == os.getpid():
         return False
     import psutil
 
@@ -54,14 +55,19 @@ class Keeper:
 
     def __init__(self, store: Store, ttl: float) -> None:
         self._store, self._ttl = store, ttl
+        self.interval = min(POLL_SECONDS, ttl / 4)
         self._held: dict[tuple[str, str, int], Watcher] = {}
         self._hinted = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._renewed = 0.0
 
-    def hold(self, lease: Lease, watcher: Watcher) -> None:
+    def hold(self, lease: Lease, watcher: Watcher = lambda _: None) -> None:
+        if not self._held:
+            self._renewed = self._loop.time()
         self._held[lease.scope, lease.line, lease.epoch] = watcher
         if self._task is None:
-            self._task = asyncio.create_task(self._beat())
+            self._task = asyncio.create_task(self._beat(), context=contextvars.Context())
 
     def drop(self, lease: Lease) -> None:
         self._held.pop((lease.scope, lease.line, lease.epoch), None)
@@ -71,24 +77,32 @@ class Keeper:
             self._task.cancel()
             await asyncio.wait([self._task])
 
+    async def renew_if_due(self) -> None:
+        now = self._loop.time()
+        if self._held and now - self._renewed >= self._ttl / 4:
+            await self._store.renew(list(self._held), self._ttl)
+            self._renewed = now
+
     async def _beat(self) -> None:
-        loop = asyncio.get_running_loop()
-        renewed, stop = loop.time(), self._store.listen(self._hint)
+        loop, failing, stop = self._loop, False, self._store.listen(self._hint)
         try:
             while True:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(min(POLL_SECONDS, self._ttl / 4)):
+                    async with asyncio.timeout(self.interval):
                         await self._hinted.wait()
                 self._hinted.clear()
-                started, held = loop.time(), dict(self._held)
+                started = loop.time()
                 try:
-                    if held and started - renewed >= self._ttl / 4:
-                        await self._store.renew(list(held), self._ttl)
-                        renewed = started
-                    if held:
-                        await self._show(held)
-                except OncewardError as error:
-                    log.warning("A heartbeat failed: %s", error)
+                    # A connection that hangs must leave time to renew on another.
+                    async with asyncio.timeout(self._ttl / 3):
+                        await self.renew_if_due()
+                        if self._held:
+                            await self._show(dict(self._held))
+                    failing = False
+                except Exception as error:
+                    if not failing:
+                        log.warning("A heartbeat failed: %s", str(error) or "no answer in time")
+                    failing = True
                 # Many hints for many runs must not become a busy loop.
                 await asyncio.sleep(min(4 * (loop.time() - started), self._ttl / 8, 0.1))
         finally:

@@ -3,39 +3,43 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import math
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from onceward.errors import OncewardError
+from onceward.journal.endings import Endings
 from onceward.journal.owner import Owner
-from onceward.journal.runs import CANCEL, RunRow
+from onceward.journal.runs import CANCEL
 from onceward.journal.thrown import failure_of
 from onceward.journal.timers import TimerCall
-from onceward.journal.writer import Item, commit
+from onceward.journal.writer import Item, is_outage, patiently
 from onceward.jsontext import loads
 from onceward.records import ENDED, Event, Failure, Status
-from onceward.stores.protocol import Batch, Conflict, Lease, LeaseLost, Release, Remove, Write
+from onceward.stores.protocol import Conflict, Lease, LeaseLost, Release, Remove, Write
 
 PROGRESS_SECONDS = 1.0
 RELEASE_SECONDS = 5.0
-
-Ending = Callable[[RunRow], Awaitable[Sequence[Write]]]
+EARLY_SECONDS = 0.5
+"""A parked run is due this long before its timer, so that a polling worker has it in time."""
 
 
 class Supervisor:
     """Refreshing and parking take turns here, so a decision is never acted on without the lease."""
 
-    def __init__(self, owner: Owner, lease: Lease, fresh: bool) -> None:
+    def __init__(
+        self, owner: Owner, lease: Lease, endings: Endings, *, fresh: bool, attended: bool
+    ) -> None:
+        """With `attended`, a caller waits for the run, and is told if the store stays away."""
         self.owner, self.lease, self.run = owner, lease, owner.run
         self.signals = lease.signals
-        self.endings: list[Ending] = []
-        """Each gives writes to commit with the run's ending, and is asked again on a conflict."""
+        self._endings, self._attended = endings, attended
         self._stale = not fresh
         self._stopping: tuple[Status, Failure] | None = None
-        self._leave_at: float | None = None
+        self._leave_at = math.inf
         self._handing_back = False
         self._reported = owner.host.time()
 
@@ -50,12 +54,26 @@ class Supervisor:
     def hand_back(self, grace: float) -> None:
         """Start nothing new, give `once` effects `grace` seconds, and queue the run again."""
         self._handing_back = self.owner.draining = True
-        self._leave_at = self.owner.host.time() + grace
-        self._look_in(grace)
+        self._leave_within(grace)
         self.owner.attention.set()
 
     async def supervise(self, body: Callable[[], Awaitable[Any]]) -> None:
         """Return once the run's row says what became of it, and the lease is free."""
+        self._announce()
+        try:
+            try:
+                await self._watch(body)
+            except Exception as error:
+                # An outage is no fault of the run's: whoever gets the lease next recovers it.
+                if isinstance(error, LeaseLost) or (is_outage(error) and not self._attended):
+                    raise
+                await self._abort(error)
+        except BaseException as error:
+            self._announce(getattr(error, "code", "") or type(error).__name__)
+            raise
+        self._announce(self.run.error.code if self.run.error else "")
+
+    async def _watch(self, body: Callable[[], Awaitable[Any]]) -> None:
         owner, deadline = self.owner, None
         try:
             if self._stale:
@@ -75,11 +93,6 @@ class Supervisor:
                 except Conflict:
                     self._stale = True
                     owner.attention.set()
-        except LeaseLost:
-            raise
-        except Exception as error:
-            owner.close()
-            await self._abort(error)
         finally:
             owner.close()
             if deadline:
@@ -89,7 +102,9 @@ class Supervisor:
         owner = self.owner
         if self._stale:
             await self._refresh()
-        overdue = self._leave_at is not None and owner.host.time() >= self._leave_at
+            # A call that a decision has woken leaves its rest before it is judged.
+            await asyncio.sleep(0)
+        overdue = owner.host.time() >= self._leave_at
         if owner.diverged:
             return await self._leave("diverged", owner.diverged)
         if owner.main.done() and owner.idle:
@@ -137,18 +152,15 @@ class Supervisor:
             self._stopping = status, failure
             self.owner.cancel()
             if not self._handing_back:
-                self._leave_at = self.owner.host.time() + self.owner.timing.cancel_grace
-                self._look_in(self.owner.timing.cancel_grace)
+                self._leave_within(self.owner.timing.cancel_grace)
 
-    def _look_in(self, seconds: float) -> None:
-        self.owner.host.call_later(seconds + 0.01, self.owner.attention.set)
-
-    def _next_timer(self) -> float | None:
-        times = [until for until, _ in self.owner.resting.values() if until is not None]
-        return min(times, default=None)
+    def _leave_within(self, seconds: float) -> None:
+        host = self.owner.host
+        self._leave_at = min(self._leave_at, host.time() + seconds)
+        host.call_later(seconds + 0.01, self.owner.attention.set)
 
     def _waits_briefly(self) -> bool:
-        due = self._next_timer()
+        due = self.owner.next_alarm
         return due is not None and due - self.owner.clock.now() < self.owner.timing.park_after
 
     async def _report_progress(self) -> None:
@@ -183,7 +195,7 @@ class Supervisor:
         if not owner.quiet:
             await self._write([])
         run = replace(self.run, status=status, error=error, output=output, waiting="")
-        run.usage, run.saved = owner.usage, owner.saved
+        run.usage, run.saved, run.stalls = owner.usage, owner.saved, 0
         writes: list[Write] = []
         release = Release(0.0 if status == "queued" else None)
         if status in ("parked", "queued"):
@@ -191,27 +203,28 @@ class Supervisor:
                 if isinstance(live.call, TimerCall):
                     owner.writer.defer(live.call.entry("parked" if status == "parked" else "set"))
         if status == "parked":
-            times = [at for at in (self._next_timer(), run.deadline) if at is not None]
-            run.wakes_at = min(times, default=None)
+            timer, early = owner.next_alarm, min(EARLY_SECONDS, owner.timing.park_after / 2)
+            run.wakes_at = _first(timer, run.deadline)
             waits = {
                 "a decision" if live.record.gate else "a timer" if until else live.call.name
                 for live, (until, _) in owner.resting.items()
             }
             run.waiting = f"waiting for {' and '.join(sorted(waits))}"
-            due_in = None if run.wakes_at is None else max(run.wakes_at - now, 0)
-            release = Release(due_in, self.signals)
+            due = _first(None if timer is None else timer - early, run.deadline)
+            release = Release(None if due is None else max(due - now, 0), self.signals)
             writes += [gates.withdrawal(g) for g in gates.open() if not gates.is_awaited(g.id)]
         elif status != "queued":
             run.ended_at = now
+            closing = partial(self._endings.writes, self.lease.scope, run)
+            writes += await patiently(closing, owner.timing.append_timeout)
         if status in ENDED:
             writes += [gates.withdrawal(gate) for gate in gates.open()]
             if self._stopping:
                 writes.append(Remove(CANCEL, run.id))
-            for ending in self.endings:
-                writes += await ending(run)
         writes += run.put("output") if status == "completed" else run.put()
         await self._write([*writes, release], last=True)
-        self._left(run)
+        run.rev += 1
+        self.run = run
         return True
 
     async def _write(self, writes: Sequence[Write], last: bool = False) -> None:
@@ -235,28 +248,32 @@ class Supervisor:
         if outcome[0]:
             raise outcome[0]
 
-    def _left(self, run: RunRow) -> None:
-        run.rev += 1
-        self.run = run
+    def _announce(self, code: str = "") -> None:
         if self.owner.observers:
-            now = self.owner.clock.now()
-            self.owner.emit(Event(type="status", run_id=run.id, at=now, text=run.status))
+            run, now = self.run, self.owner.clock.now()
+            self.owner.emit(
+                Event(
+                    type="status",
+                    run_id=run.id,
+                    at=now,
+                    name=run.workflow,
+                    text=run.status,
+                    error=code,
+                )
+            )
 
     async def _abort(self, error: Exception) -> None:
         """Fail the run without its writer. If the store cannot take even that, raise `error`."""
-        owner, lease = self.owner, self.lease
+        owner = self.owner
         run = replace(self.run, status="failed", error=failure_of(error), waiting="")
         run.usage, run.saved, run.ended_at = owner.usage, owner.saved, owner.clock.now()
-        for withdrawn in (owner.gates.open(), []):
-            writes: list[Write] = [owner.gates.withdrawal(gate) for gate in withdrawn]
-            with contextlib.suppress(OncewardError):
-                for ending in self.endings:
-                    writes += await ending(run)
-                batch = Batch(
-                    lease.scope, [*writes, *run.put(), Release()], (lease.line, lease.epoch)
-                )
-                await commit(owner.store, batch, min(RELEASE_SECONDS, owner.timing.append_timeout))
-                return self._left(run)
-            if not withdrawn:
-                break
-        raise error
+        timeout = min(RELEASE_SECONDS, owner.timing.append_timeout)
+        try:
+            await self._endings.commit(owner.store, self.lease, run, timeout)
+        except OncewardError:
+            raise error from None
+        self.run = run
+
+
+def _first(*times: float | None) -> float | None:
+    return min((at for at in times if at is not None), default=None)

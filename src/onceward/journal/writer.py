@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
@@ -10,12 +11,15 @@ from onceward.errors import OncewardError
 from onceward.journal.entries import split
 from onceward.jsontext import loads
 from onceward.stores.protocol import (
+    Acquire,
     Append,
     Batch,
     Conflict,
     Entry,
+    Forget,
     LeaseLost,
     Put,
+    Release,
     Remove,
     Store,
     Unavailable,
@@ -25,6 +29,7 @@ from onceward.stores.protocol import (
 T = TypeVar("T")
 LAZY_SECONDS = 0.2
 MAX_BATCH_BYTES = 16 * 1024 * 1024
+TIMED_OUT = "workflow.journal_append_timeout"
 
 
 async def patiently(attempt: Callable[[], Awaitable[T]], timeout: float = 30.0) -> T:
@@ -40,9 +45,13 @@ async def patiently(attempt: Callable[[], Awaitable[T]], timeout: float = 30.0) 
                     pause = min(pause * 2, 1.0)
     except TimeoutError:
         raise OncewardError(
-            "workflow.journal_append_timeout",
+            TIMED_OUT,
             f"The store did not answer within {timeout:g} s. Check it, then resume the run.",
         ) from None
+
+
+def is_outage(error: BaseException) -> bool:
+    return isinstance(error, OncewardError) and error.code == TIMED_OUT
 
 
 async def commit(store: Store, batch: Batch, timeout: float = 30.0) -> None:
@@ -54,27 +63,38 @@ async def commit(store: Store, batch: Batch, timeout: float = 30.0) -> None:
         attempts += 1
         try:
             await store.commit(batch)
-        except (Conflict, LeaseLost):
-            # The rival may be our own first attempt.
-            if attempts == 1 or not await _landed(store, batch):
+        except (Conflict, LeaseLost) as refusal:
+            # The rival may be our own first attempt, but only a release spoils its own fence.
+            maybe_ours = attempts > 1 and _frees(batch) == isinstance(refusal, LeaseLost)
+            if not maybe_ours or not await _landed(store, batch):
                 raise
 
     await patiently(attempt, timeout)
 
 
 async def _landed(store: Store, batch: Batch) -> bool:
-    """A batch is atomic, so any one of its writes that is there proves all of them."""
+    """A batch is atomic, so one write that only this batch can have made proves all of them."""
+    scope, fence = batch.scope, batch.fence
     for write in batch.writes:
-        if isinstance(write, Put):
-            row = await store.get(batch.scope, write.row.kind, write.row.key)
-            if row and row.rev == write.row.rev + 1 and row.data == write.row.data:
-                return True
-    for write in batch.writes:
-        if isinstance(write, Append) and batch.fence and write.stream == batch.fence[0]:
+        if isinstance(write, Acquire):
+            # Rivals for a lease can write identical rows, and differ only in their holder.
+            held = [(x.epoch, x.holder) for x in await store.leases([(scope, write.line)])]
+            return held == [(write.epoch + 1, write.holder)]
+        if isinstance(write, Append) and fence and write.stream == fence[0]:
             last = write.entries[-1]
-            found = await store.load(batch.scope, write.stream, last.seq - 1, 1)
+            found = await store.load(scope, write.stream, last.seq - 1, 1)
             return bool(found) and loads(found[0].data) == loads(last.data)
-    return False
+    rows = [write.row for write in batch.writes if isinstance(write, Put)]
+    for written in rows:
+        row = await store.get(scope, written.kind, written.key)
+        if row and row.rev == written.rev + 1 and row.data == written.data:
+            return True
+    # With no row to show it, a release has done its work if the lease is no longer ours.
+    return not rows and _frees(batch)
+
+
+def _frees(batch: Batch) -> bool:
+    return any(isinstance(write, Release | Forget) for write in batch.writes)
 
 
 class Item:
@@ -121,7 +141,11 @@ class Writer:
         self._queue: list[Item] = []
         self._pump: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
+        # Not a live call's context, which a cancelled timer would keep alive with its whole run.
+        self._context = contextvars.Context()
         self.closed = False
+        self.advanced = False
+        """Whether it has committed a result."""
 
     def submit(self, item: Item) -> None:
         self._queue.append(item)
@@ -131,7 +155,7 @@ class Writer:
         """Write it soon, and before anything submitted later, at no commit of its own."""
         self._queue.append(item)
         if self._timer is None and not self.closed:
-            self._timer = self._loop.call_later(LAZY_SECONDS, self._expire)
+            self._timer = self._loop.call_later(LAZY_SECONDS, self._expire, context=self._context)
         return item
 
     def write(
@@ -160,7 +184,7 @@ class Writer:
 
     def _start(self) -> None:
         if self._pump is None and not self.closed:
-            self._pump = self._loop.create_task(self._drain())
+            self._pump = self._loop.create_task(self._drain(), context=self._context)
 
     async def _drain(self) -> None:
         try:
@@ -194,6 +218,7 @@ class Writer:
                     batch = Batch(self._scope, writes, self._fence)
                     await commit(self._store, batch, self._timeout)
                 self._last += len(entries)
+                self.advanced = self.advanced or any(item.kind == "result" for item in items)
             except Conflict as error:
                 conflict = error
             if conflict is None or len(items) == 1:

@@ -1,0 +1,61 @@
+"""What a scope holds in its store, as export, import and deletion see it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import NamedTuple
+
+from onceward.journal.gates import GATE
+from onceward.journal.runs import CANCEL, RUN, run_of
+from onceward.stores.protocol import Query, Row, Store
+
+PAGE = 50
+
+
+class Kind(NamedTuple):
+    of_line: bool
+    """Its rows have a line as their parent, and move and go with that line. Any other row
+    moves with its scope, and is never collected."""
+    streams: Callable[[Row], Iterable[str]] = lambda row: ()
+    """The streams that a row owns."""
+
+
+KINDS: dict[str, Kind] = {
+    RUN: Kind(True, lambda row: [f"{row.key}.{field}" for field in run_of(row).spilled]),
+    GATE: Kind(True),
+    CANCEL: Kind(True),
+}
+"""A kind that is not listed, such as a token, never leaves its store."""
+
+
+def streams_of(rows: Iterable[Row]) -> list[str]:
+    return [stream for row in rows for stream in KINDS[row.kind].streams(row)]
+
+
+async def rows_of(store: Store, scope: str, line: str) -> list[Row]:
+    """A line's rows, each kind's oldest first."""
+    kinds = [name for name, kind in KINDS.items() if kind.of_line]
+    return [row for kind in kinds for row in await store.find(scope, Query(kind, parent=line))]
+
+
+async def pages(store: Store, scope: str, kind: str) -> AsyncIterator[list[Row]]:
+    past = None
+    while rows := await store.find(scope, Query(kind, past=past, limit=PAGE)):
+        yield rows
+        past = rows[-1].at, rows[-1].key
+
+
+async def lines_of(store: Store, scope: str, before: float = math.inf) -> AsyncIterator[list[str]]:
+    """The lines whose oldest run was created by `before`, a page at a time."""
+
+    async def is_oldest(run: Row) -> bool:
+        oldest = Query(RUN, parent=run.parent, limit=1)
+        return run.key == run.parent or [run.key] == [
+            x.key for x in await store.find(scope, oldest)
+        ]
+
+    async for runs in pages(store, scope, RUN):
+        yield [run.parent for run in runs if run.at <= before and await is_oldest(run)]
+        if runs[-1].at > before:
+            return

@@ -1,0 +1,83 @@
+"""Which workflows the live workers have, so that a waiting run can say whether any has its own.
+
+A worker keeps a row and a lease of the same name, in a scope that no tenant can name.
+"""
+
+from __future__ import annotations
+
+import contextlib
+
+from msgspec import Struct
+
+from onceward.engine.host import Host
+from onceward.journal.leases import is_available, new_holder
+from onceward.jsontext import dumps, loads
+from onceward.stores.protocol import (
+    Acquire,
+    Conflict,
+    Forget,
+    Lease,
+    LeaseLost,
+    Put,
+    Query,
+    Remove,
+    Row,
+    Store,
+)
+
+FLEET = ""
+WORKER = "worker"
+
+
+class Offer(Struct, frozen=True):
+    scope: str | None
+    workflows: frozenset[str]
+
+
+async def _workers(store: Store) -> list[tuple[Row, Lease]]:
+    rows = {row.key: row for row in await store.find(FLEET, Query(WORKER))}
+    return [(rows[x.line], x) for x in await store.leases([(FLEET, key) for key in rows])]
+
+
+async def offered(store: Store, scope: str) -> set[str]:
+    """The workflows that some live worker would execute in this scope."""
+    offers = [loads(row.data, Offer) for row, x in await _workers(store) if not is_available(x)]
+    return {name for x in offers if x.scope in (None, scope) for name in x.workflows}
+
+
+class Presence:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._lease: Lease | None = None
+        self._offer: Offer | None = None
+
+    async def announce(self, offer: Offer) -> None:
+        """Writes only when the offer is new, or this worker was taken for dead."""
+        if offer == self._offer:
+            return
+        await self.withdraw()
+        for _, lease in await _workers(self._host.store):
+            if is_available(lease):
+                with contextlib.suppress(LeaseLost):
+                    await self._remove(lease)
+        host, name = self._host, new_holder()
+        take = Acquire(name, "", 0, name, "", host.timing.lease)
+        self._lease = Lease(FLEET, name, "", 1, name)
+        with contextlib.suppress(Conflict):
+            await host.commit(FLEET, take, Put(Row(WORKER, name, dumps(offer))))
+            host.keeper.hold(self._lease, self._observe)
+            self._offer = offer
+
+    async def withdraw(self) -> None:
+        if lease := self._lease:
+            self._lease = self._offer = None
+            self._host.keeper.drop(lease)
+            with contextlib.suppress(LeaseLost):
+                await self._remove(lease)
+
+    def _observe(self, lease: Lease | None) -> None:
+        if lease is None:
+            self._offer = None
+
+    async def _remove(self, lease: Lease) -> None:
+        await self._host.commit(FLEET, Remove(WORKER, lease.line), Forget(), fence=lease)

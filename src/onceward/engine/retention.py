@@ -1,0 +1,145 @@
+"""Deleting finished runs, one by one or by age, and never what their line still needs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from onceward.engine.holdings import lines_of, rows_of, streams_of
+from onceward.engine.lines import Lines
+from onceward.errors import OncewardError
+from onceward.journal.entries import Marked, read
+from onceward.journal.leases import is_available
+from onceward.journal.runs import RUN, RunRow, run_of
+from onceward.jsontext import dumps
+from onceward.records import ENDED
+from onceward.stores.protocol import (
+    Append,
+    Conflict,
+    Drop,
+    Entry,
+    Forget,
+    Release,
+    Remove,
+    Write,
+)
+
+FINISHED = ENDED | {"superseded"}
+_PASSING = ("result", "reused", "timer", "sent", "note")
+"""Every other kind of entry stays as long as its line: it dates, voids or proves something."""
+
+
+class Collected(Struct, frozen=True):
+    """What `gc` deleted, or would delete."""
+
+    runs: int = 0
+    entries: int = 0
+
+
+async def delete(lines: Lines, run: RunRow) -> int:
+    if run.status not in FINISHED:
+        raise OncewardError(
+            "run.unfinished",
+            f"Run {run.id} is {run.status}, and only a finished run can be deleted. "
+            "Cancel it first.",
+        )
+    return (await _prune(lines, run.line, lambda runs: {run.id})).entries
+
+
+async def collect(lines: Lines, older_than: float, dry_run: bool) -> Collected:
+    if not isinstance(older_than, int | float) or not 0 <= older_than < math.inf:
+        raise OncewardError(
+            "run.invalid", f"An age is a number of seconds, 0 or more, not {older_than!r:.40}."
+        )
+    cutoff = lines.host.clock.now() - older_than
+
+    def aged(runs: Sequence[RunRow]) -> set[str]:
+        old = {run.id for run in runs if run.status in FINISHED and (run.ended_at or 0) <= cutoff}
+        # Only a completed run has reached all that it needs of the runs before it.
+        return old if runs[-1].status == "completed" or runs[-1].id in old else set()
+
+    runs = entries = 0
+    async for page in lines_of(lines.store, lines.scope, cutoff):
+        for gone in await asyncio.gather(*(_prune(lines, line, aged, dry_run) for line in page)):
+            runs += gone.runs
+            entries += gone.entries
+    return Collected(runs, entries)
+
+
+async def _prune(
+    lines: Lines, line: str, choose: Callable[[Sequence[RunRow]], set[str]], dry_run: bool = False
+) -> Collected:
+    """Delete the runs that `choose` picks from a line's, which come oldest first."""
+    host, store, scope = lines.host, lines.store, lines.scope
+    while True:
+        seen, rows = await lines.lease(line), await rows_of(store, scope, line)
+        runs = [run_of(row) for row in rows if row.kind == RUN]
+        chosen = choose(runs) if runs else set()
+        if not (gone := [run for run in runs if run.id in chosen]):
+            return Collected()
+        live, whole = runs[-1].status not in FINISHED, len(gone) == len(runs)
+        if not live and seen and not is_available(seen):
+            await asyncio.sleep(0.05)  # Nobody holds a finished line for long.
+            continue
+        journal = await store.load(scope, line)
+        if whole:
+            count, writes = len(journal), list[Write]([Drop(line), Forget()])
+        else:
+            rows = [row for row in rows if row.kind == RUN and row.key in chosen]
+            count, writes = _thin(line, journal, {run.id for run in runs} - chosen, live)
+            writes += [] if live else [Release()]
+        writes += [Remove(row.kind, row.key) for row in rows]
+        writes += map(Drop, streams_of(rows))
+        with contextlib.suppress(Conflict):
+            if not dry_run:
+                # The grant proves that no resume has come since the line was read.
+                lease = None if live else await lines.acquire(seen, runs[-1])
+                await host.commit(scope, *writes, fence=lease)
+            return Collected(len(gone), count)
+
+
+def _thin(
+    line: str, journal: Sequence[Entry], survivors: set[str], live: bool
+) -> tuple[int, list[Write]]:
+    """How many entries can go, of this and earlier deletions' runs, and the writes for it."""
+    keep = _needed(journal, survivors, live)
+    spare = [entry for entry in journal if entry.seq not in keep]
+    kept: dict[str, set[int]] = {entry.part: set() for entry in spare}
+    for entry in journal:
+        if entry.part in kept and entry.seq in keep:
+            kept[entry.part].add(entry.seq)
+    writes: list[Write] = [Drop(line, part, frozenset(seqs)) for part, seqs in kept.items()]
+    if spare and (last := journal[-1]).seq not in keep:
+        # Gate ids and cursors are made from positions, so an empty entry holds the place.
+        writes.append(Append(line, [Entry(last.seq + 1, last.part, "void", dumps(Marked([])))]))
+    return len(spare), writes
+
+
+def _needed(journal: Sequence[Entry], survivors: set[str], live: bool) -> set[int]:
+    """The positions that stay. A live line may yet reuse any record, and owns the last position."""
+    items = list(read(journal))
+    reused: set[int] = set()
+    void: set[int] = set()
+    for entry, kind, item in items:
+        if kind == "reused" and entry.part in survivors:
+            reused.update(item.records)
+        elif kind == "void":
+            void.update(item.records)
+    keep: set[int] = set()
+    first = 1
+    for entry, kind, item in items:
+        stays = entry.part in survivors or entry.seq in reused or kind not in _PASSING
+        if live:
+            stays = stays or kind != "note" or entry is journal[-1]
+        elif kind == "result":
+            # Each of these is why a later gate id or idempotency key differs from a used one.
+            undone = item.effect == "idempotent" and entry.seq in void
+            stays = stays or bool(item.intent or item.gate or undone)
+        if stays:
+            keep.update(range(first, entry.seq + 1))  # with its chunks
+        first = entry.seq + 1
+    return keep
