@@ -47,8 +47,13 @@ class Toolset(Protocol):
 class Tool(Step[P, T]):
     """Its schema comes from the signature, and its description from the docstring."""
 
-    @functools.cached_property
+    # Pyright does not take a `cached_property` for a protocol's property.
+    @property
     def spec(self) -> ToolSpec:
+        return self._spec
+
+    @functools.cached_property
+    def _spec(self) -> ToolSpec:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
             raise OncewardError(
                 "tool.invalid",

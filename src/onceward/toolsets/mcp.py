@@ -156,7 +156,7 @@ class MCPTool(BoundTool[..., str]):
         name = _accepted(server.prefix + self.remote)
         super().__init__(server.home, self._send, effect=effect, name=name)
         schema: dict[str, Any] = {"type": "object", "properties": {}, **listed["input_schema"]}
-        self.spec = ToolSpec(name, listed.get("description", ""), schema)
+        self._spec = ToolSpec(name, listed.get("description", ""), schema)
 
     async def _send(self, /, **arguments: Any) -> str:
         live, server = LIVE.get(), self._server
