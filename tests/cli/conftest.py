@@ -61,6 +61,7 @@ class Shell:
     def wait_until(self, condition):
         deadline = time.monotonic() + 60
         while not condition():
+            assert self.started[-1].poll() is None, self.started[-1].stderr.read()
             assert time.monotonic() < deadline
             time.sleep(0.02)
 

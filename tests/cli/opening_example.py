@@ -23,6 +23,7 @@ def read_file(path: str) -> str:
 @tool(approval=True)
 async def open_ticket(title: str) -> str:
     """File a ticket."""
+    ...  # noqa: PIE790
 
 
 @workflow

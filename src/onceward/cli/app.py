@@ -20,6 +20,7 @@ COMMANDS = {
     "deciding": ("gates", "approve", "deny", "answer", "reuse"),
     "operating": ("cancel", "worker", "demo"),
     "data": ("delete", "gc", "export", "import"),
+    "serve": ("serve", "token"),
 }
 NAMES = [name for names in COMMANDS.values() for name in names]
 ABOUT = """Run durable multi-agent LLM workflows.

@@ -96,12 +96,16 @@ async def _write(lines: AsyncIterator[str], file: TextIO, as_list: bool) -> int:
 async def import_(
     session: Session,
     file: Annotated[str, Argument(metavar="FILE", help="What `export` wrote, or - for stdin.")],
+    skip_existing: Annotated[
+        bool, Option("--skip-existing", help="Pass over the runs that the store already has.")
+    ] = False,
 ) -> None:
     """Add exported runs to this store and scope."""
     with _open(file, "r") as source:
         async with session.engine() as engine:
-            added = await engine.import_(_records(source, file))
-    session.out.result(added, [f"Imported {count(added.runs, 'run')}."])
+            added = await engine.import_(_records(source, file), skip_existing=skip_existing)
+    skipped = f", and skipped {added.skipped:,}" if added.skipped else ""
+    session.out.result(added, [f"Imported {count(added.runs, 'run')}{skipped}."])
 
 
 def _records(source: TextIO, name: str) -> Iterator[str]:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from onceward.cli.options import RunId
+from onceward.cli.options import RunId, amount
 from onceward.cli.origin import newest_run, return_to
+from onceward.cli.output import brief
 from onceward.cli.session import Session, os_user
 from onceward.errors import OncewardError
 
@@ -52,6 +53,10 @@ async def worker(
     until_idle: Annotated[
         bool, Option("--until-idle", help="Exit when nothing is left to do now.")
     ] = False,
+    grace: Annotated[
+        float,
+        Option(metavar="SECONDS", callback=amount, help="Time for `once` effects at SIGTERM."),
+    ] = 25,
 ) -> None:
     """Execute queued, woken and abandoned runs.
 
@@ -70,9 +75,12 @@ async def worker(
     counts: dict[str, int] = {}
 
     def on_event(event: Event) -> None:
-        if event.type == "status":
+        if event.type != "status":
+            return
+        if event.text != "running":
             counts[event.text] = counts.get(event.text, 0) + 1
-            out.say(f"Run {event.run_id} {event.text}.")
+        state = "stopped here" if event.text == "running" and event.error else event.text
+        out.say(f"Run {event.run_id} {state}. {brief(event.error, 300)}".rstrip())
 
     scope = session.scope if session.scope_given else None
     async with session.engine(store, on_event=on_event) as engine:
@@ -87,6 +95,7 @@ async def worker(
             per_scope=per_scope,
             until_idle=until_idle,
             stop=stop,
+            grace=grace,
         )
     out.say("Worker stopped.")
     out.result({"runs": counts})

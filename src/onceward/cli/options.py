@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import inspect
 import json
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from onceward.cli.output import Output
 from onceward.cli.session import Session
@@ -63,6 +64,12 @@ def command(function: Callable[..., Any]) -> Callable[..., int]:
     invoke.__annotations__ = {name: p.annotation for name, p in signature.parameters.items()}
     invoke.__doc__ = function.__doc__
     return invoke
+
+
+def amount(value: float | None) -> float | None:
+    if value is not None and not 0 <= value < math.inf:
+        raise BadParameter(f"{value} is not a number from 0 up.")
+    return value
 
 
 def read_json(given: str, what: str) -> Any:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
 from onceward.cli import wording
-from onceward.cli.options import RunId, read_arguments
+from onceward.cli.options import RunId, amount, read_arguments
 from onceward.cli.origin import load_program, newest_run, return_to
 from onceward.cli.output import fields_of
 from onceward.cli.session import Session
@@ -22,17 +21,11 @@ if TYPE_CHECKING:
 EXIT_STATUS = {"completed": 0, "queued": 0, "parked": 3}
 
 
-def _amount(value: float | None) -> float | None:
-    if value is not None and not 0 <= value < math.inf:
-        raise BadParameter(f"{value} is not a number from 0 up.")
-    return value
-
-
 Usd = Annotated[
-    float | None, Option(metavar="N", callback=_amount, help="Park before spending more dollars.")
+    float | None, Option(metavar="N", callback=amount, help="Park before spending more dollars.")
 ]
 Tokens = Annotated[
-    int | None, Option(metavar="N", callback=_amount, help="Park before spending more tokens.")
+    int | None, Option(metavar="N", callback=amount, help="Park before spending more tokens.")
 ]
 
 
@@ -136,8 +129,6 @@ async def _execute(
     with progress:
         session.on_interrupt = interrupted
         async with session.engine(store, on_event=progress) as engine:
-            if session.model:
-                engine.host.catalog.resolve(session.model)
             ended: Run[Any] = await engine.get((await begin(engine)).id, raw=True)
     reasons = progress.tally.reasons
     printed = ended.status == "completed" and ended.output is not None

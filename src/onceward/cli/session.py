@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from typer import TyperException
+
 from onceward.cli.output import Output
 from onceward.errors import OncewardError
 
@@ -90,6 +92,8 @@ class Session:
             failure = failure_of(error)
             frames = failure.traceback if error.code == "workflow.load_failed" else ""
             self.out.error(failure.code, failure.message, frames)
+        except TyperException:
+            raise
         except KeyboardInterrupt:
             self._leave()
         except BrokenPipeError:
