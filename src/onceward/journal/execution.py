@@ -24,7 +24,7 @@ from onceward.journal.gates import Gates
 from onceward.journal.ledger import Ledger
 from onceward.journal.loop import WorkflowLoop
 from onceward.journal.runs import RunRow
-from onceward.journal.timers import set_timer
+from onceward.journal.timers import TIMEOUTS, TimerCall, set_timer
 from onceward.journal.values import summarise
 
 SLICE_SECONDS = 0.02
@@ -38,7 +38,7 @@ class Execution:
         self.run, self.ledger, self.gates, self.clock = run, ledger, gates, clock
         self.version = version
         """A hash of the workflow's code and arguments."""
-        self.loop = WorkflowLoop(run.created_at, set_timer)  # type: ignore[abstract]
+        self.loop = WorkflowLoop(run.line, ledger.began_at, set_timer)  # type: ignore[abstract]
         self.host = asyncio.get_running_loop()
         self.releases = 0
         self.closed = False
@@ -98,6 +98,8 @@ class Execution:
                 heappush(self._replayable, (record.rank, call, record, value))
                 return future
         self.unstarted.append(call)
+        for timeout in TIMEOUTS.get():
+            timeout.cover(call)
         return future
 
     def abandon(self, call: Call) -> None:
@@ -123,6 +125,9 @@ class Execution:
             while loop.advance(until) and time.monotonic() < until:
                 if self._replayable:
                     _, call, record, value = heappop(self._replayable)
+                    if type(call) is TimerCall and call.restarts(record):
+                        self.unstarted.append(call)
+                        continue
                     self.replayed(call, record, self.ledger.take(record))
                     self._release(call, record, value)
                 elif self.exhausted():

@@ -23,6 +23,8 @@ class Ledger:
         self.run = run
         self.last = entries[-1].seq if entries else 0
         self.begun = False
+        self.began_at = run.created_at
+        """When the line's first run was created."""
         self.damaged = False
         self.notes = 0
         """How many notes this run has already written."""
@@ -79,7 +81,7 @@ class Ledger:
             elif kind == "intent":
                 item.seq, item.run_id = entry.seq, part
                 intents.pop(item.repeats, None)
-                intents[entry.seq] = item
+                intents[entry.seq] = self.executions.all[entry.seq] = item
                 self.latest[item.key] = entry.seq
             elif kind in ("void", "expired"):
                 for record in filter(None, map(records.get, item.records)):
@@ -96,6 +98,7 @@ class Ledger:
                 self.notes += mine
             elif kind == "begin":
                 begin, self.begun = item, self.begun or mine
+                self.began_at = min(self.began_at, item.created_at)
         self.lost += sent.values()
         for intent in intents.values():
             self.executions.add(intent)
@@ -203,12 +206,12 @@ class Executions:
 
     def __init__(self) -> None:
         self.all: dict[int, Intent] = {}
+        """With those since repeated, which an open gate may still show."""
         self._open: set[int] = set()
         self._per_branch: Counter[tuple[str, str]] = Counter()
         self._by_trait: dict[tuple[str, str], list[Intent]] = {}
 
     def add(self, intent: Intent) -> None:
-        self.all[intent.seq] = intent
         self._open.add(intent.seq)
         self._per_branch[intent.name, branch_of(intent.key)] += 1
         for trait in (intent.key, intent.spec, "@" + branch_of(intent.key), ""):

@@ -9,8 +9,9 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextvars import Context
 from typing import Any, NoReturn
@@ -29,8 +30,23 @@ class Alarm(asyncio.TimerHandle):
     on_cancel: Callable[[], None]
 
 
+class NumberedTask(asyncio.Task[Any]):
+    """Hashed by number and not by address, so that a set of tasks has the same order on replay.
+
+    `asyncio.wait` returns sets, and a `TaskGroup` cancels its tasks in the order of one.
+    """
+
+    __slots__ = ("number",)
+    number: int
+
+    def __hash__(self) -> int:
+        return self.number
+
+
 class WorkflowLoop(asyncio.AbstractEventLoop):
-    def __init__(self, now: float, set_timer: Callable[[Alarm, str, float], None]) -> None:
+    def __init__(
+        self, line: str, now: float, set_timer: Callable[[Alarm, str, float], None]
+    ) -> None:
         self.now = now
         """The time of the latest result released, so that `loop.time()` replays."""
         self.ready: deque[asyncio.Handle] = deque()
@@ -38,6 +54,8 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         """Set by a task that is about to yield: nothing else moves until this is done."""
         self._set_timer = set_timer
         self._tasks: list[asyncio.Task[Any]] = []
+        # asyncio keeps all of a process's tasks in one set, so lines start at different numbers.
+        self._number = zlib.crc32(line.encode())
         self._prune_at = 64
         self._rounds = 0
         self._closed = False
@@ -115,7 +133,9 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         options.pop("eager_start", None)
-        task = asyncio.Task(coro, loop=self, **options)
+        task = NumberedTask.__new__(NumberedTask)
+        task.number = self._number = self._number + 1
+        asyncio.Task.__init__(task, coro, loop=self, **options)
         if len(self._tasks) >= self._prune_at:
             self._prune_at = 2 * len(self.unfinished()) + 64
         self._tasks.append(task)
@@ -139,6 +159,20 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         if not self._closed:
             log.error("In a workflow: %s", context["message"], exc_info=context.get("exception"))
+
+
+def _ordered_set(items: Iterable[Any] = ()) -> Any:
+    """`set`, except that in a workflow it keeps coroutines in the order given."""
+    if type(_get_running()) is not WorkflowLoop:
+        return set(items)
+    ordered = dict.fromkeys(items)
+    return set(ordered) if all(map(asyncio.isfuture, ordered)) else ordered.keys()
+
+
+# `as_completed` starts coroutines in the order of `set(them)`, which is by address, so a replay
+# would hand identical calls each other's results. It gives a loop no say in that order, and
+# wrapping it would miss `from asyncio import as_completed`.
+vars(asyncio.tasks)["set"] = _ordered_set
 
 
 def _refuse(*args: object, **kwargs: object) -> NoReturn:

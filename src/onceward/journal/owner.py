@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from onceward.clock import Clock
+from onceward.journal.alarms import Alarms
 from onceward.journal.calls import Call, Place
 from onceward.journal.entries import FORMAT, MAX_VALUE_BYTES, Begin, Marked, Note, Record, Reused
 from onceward.journal.entries import oversize as too_large
@@ -77,7 +78,9 @@ class Owner(Execution):
         self._uncommitted = 0
         self._reused: list[int] = []
         self._after = 0
-        self._voiding: asyncio.Future[int] | None = None
+        self._before_effects: asyncio.Future[int] | None = None
+        """The last write that must be durable before an effect starts."""
+        self._alarms = Alarms(clock)
         self._signal: list[asyncio.Future[None]] = []
         if not ledger.begun:
             self.writer.defer(Item("begin", dumps(Begin(FORMAT, run.created_at, version))))
@@ -145,8 +148,12 @@ class Owner(Execution):
 
     def flush_reused(self) -> None:
         if self._reused:
-            self.writer.defer(Item("reused", dumps(Reused(self._after, self._reused))))
-            self._reused = []
+            data, self._reused = dumps(Reused(self._after, self._reused)), []
+            if self.committed or self._uncommitted:
+                # Without this entry, a recovery would release those results before these.
+                self._before_effects = self.writer.write("reused", data)
+            else:
+                self.writer.defer(Item("reused", data))
 
     def abandon(self, call: Call) -> None:
         super().abandon(call)
@@ -171,6 +178,11 @@ class Owner(Execution):
     def fault(self, error: BaseException) -> None:
         self.failure = self.failure or error
         self.attention.set()
+
+    @property
+    def next_alarm(self) -> float | None:
+        """When the first resting call wakes by itself."""
+        return self._alarms.next()
 
     @property
     def quiet(self) -> bool:
@@ -240,16 +252,13 @@ class Owner(Execution):
     async def overtake(self, path: str) -> None:
         """Durably void what an effect in this branch is about to overtake."""
         if overtaken := self.ledger.overtake(path):
-            self._voiding = self.writer.write("void", dumps(Marked(overtaken)))
-        if self._voiding and not self._voiding.done():
-            await asyncio.shield(self._voiding)
+            self._before_effects = self.writer.write("void", dumps(Marked(overtaken)))
+        if self._before_effects and not self._before_effects.done():
+            await asyncio.shield(self._before_effects)
 
     async def rest(self, live: Live, until: float | None, wake: asyncio.Future[Any] | None) -> None:
         woken = wake or self.host.create_future()
-        timer = None
-        if until is not None:
-            timer = self.host.create_task(self.clock.sleep(max(until - self.clock.now(), 0)))
-            timer.add_done_callback(lambda _: None if woken.done() else woken.set_result(None))
+        timer = None if until is None else self._alarms.set(until, woken)
         self.resting[live] = until, woken
         self.settled()
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from contextvars import ContextVar
 from typing import Any, Literal
 
 from onceward.journal.calls import PLACE, Call, Place
@@ -11,6 +12,9 @@ from onceward.journal.live import Live
 from onceward.journal.loop import Alarm
 from onceward.journal.writer import Item
 from onceward.jsontext import dumps
+
+TIMEOUTS: ContextVar[tuple[TimerCall, ...]] = ContextVar("onceward.timeouts", default=())
+"""The timeouts that the running task is inside."""
 
 
 class TimerCall(Call):
@@ -23,11 +27,41 @@ class TimerCall(Call):
         self.delay = delay
         self.arguments = {"seconds": delay}
         self.started = 0.0
+        self._covered: list[Call] = []
 
     def outdates(self, record: Record) -> str:
-        edited = record.run.version != self.place.execution.version
-        longer = self.delay > record.arguments["seconds"]
-        return "it was made longer" if self.name == "timeout" and edited and longer else ""
+        if self.name != "timeout":
+            return ""
+        execution = self.place.execution
+        if record.run.version != execution.version and self.delay > record.arguments["seconds"]:
+            return "it was made longer"
+        later = execution.ledger.timers.get(self.key)
+        return "it was restarted" if later and later[0].history == self.history else ""
+
+    def cover(self, call: Call) -> None:
+        """A call with no record is made inside this timeout."""
+        if not self.future.done():
+            while self._covered and self._covered[-1].future.done():
+                self._covered.pop()
+            self._covered.append(call)
+
+    def _waiting(self) -> list[str]:
+        return [call.key for call in self._covered if not call.future.done()]
+
+    def restarts(self, record: Record) -> bool:
+        """Whether an earlier run's expiry would cut short a call that never had its chance."""
+        if not self._covered or self.future.done():
+            return False
+        execution = self.place.execution
+        run = execution.run
+        revised_at = max([run.recheck_from, *run.redo_from.values()])
+        revised = record.run.version != execution.version or record.run.created_at < revised_at
+        if not revised or self.key in execution.ledger.own:
+            return False
+        if set(self._waiting()).issubset(record.value or ()):
+            return False
+        self.previous, self.why = record, "what it waits for changed"
+        return True
 
     def token(self, record: Record) -> int:
         return 0
@@ -38,7 +72,8 @@ class TimerCall(Call):
     def entry(self, state: Literal["set", "parked", "stopped"]) -> Item:
         return Item("timer", dumps(Timer(self.key, self.history, self.started, self.delay, state)))
 
-    async def perform(self, live: Live) -> None:
+    async def perform(self, live: Live) -> list[str] | None:
+        """Its value is the keys of the calls that it cuts short."""
         self._inherit(live)
         entry = live.owner.writer.defer(self.entry("set"))
         try:
@@ -48,6 +83,7 @@ class TimerCall(Call):
                 live.owner.writer.defer(self.entry("stopped"))
             raise
         entry.withdraw()
+        return self._waiting() or None
 
     def _inherit(self, live: Live) -> None:
         """Go on with the time already served, where this same timer was running before."""
@@ -71,6 +107,8 @@ def set_timer(alarm: Alarm, name: str, delay: float) -> None:
     place = PLACE.get()
     call = TimerCall(name, delay)
     future = place.execution.request(call, place)
+    if name == "timeout":
+        TIMEOUTS.set((*(outer for outer in TIMEOUTS.get() if not outer.future.done()), call))
 
     def ring(_: Any) -> None:
         if not future.cancelled() and not alarm.cancelled():
