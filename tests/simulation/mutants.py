@@ -1,0 +1,115 @@
+"""The engine with one rule broken on purpose, and the kinds of violation that should show it."""
+
+from msgspec.structs import replace
+
+from onceward.journal import execution
+from onceward.journal.calls import Branch
+from onceward.journal.effects import EffectCall
+from onceward.journal.ledger import Executions, Ledger
+from onceward.workflows import context
+
+MUTANTS = {}
+
+
+def mutant(*kinds):
+    def register(function):
+        MUTANTS[function.__name__] = function, kinds
+
+    return register
+
+
+def after_loading(monkeypatch, change):
+    load = Ledger.__init__
+
+    def changed(ledger, *args):
+        load(ledger, *args)
+        change(ledger)
+
+    monkeypatch.setattr(Ledger, "__init__", changed)
+
+
+@mutant("misplaced", "paid again")
+def branches_are_named_by_position(monkeypatch):
+    monkeypatch.setattr(context, "name_of", lambda item: "item")
+
+
+@mutant("misplaced", "replayed differently")
+def identical_requests_are_one_sample(monkeypatch):
+    request = execution.Execution.request
+
+    def uncounted(self, call, place):
+        if call.kind == "model":
+            place.branch.counts.pop(call.spec, None)
+        return request(self, call, place)
+
+    monkeypatch.setattr(execution.Execution, "request", uncounted)
+
+
+@mutant("paid again")
+def replies_are_not_reused_after_an_edit(monkeypatch):
+    stale = Ledger._stale
+
+    def stricter(ledger, call, record):
+        edited = record.run.version != call.place.execution.version
+        return "edited" if call.kind == "model" and edited else stale(ledger, call, record)
+
+    monkeypatch.setattr(Ledger, "_stale", stricter)
+
+
+@mutant("stale")
+def history_is_ignored(monkeypatch):
+    monkeypatch.setattr(Branch, "receive", lambda branch, members: None)
+
+
+@mutant("stale")
+def a_join_adds_nothing_to_history(monkeypatch):
+    monkeypatch.setattr(Branch, "gained", 0)
+
+
+@mutant("stale")
+def effects_void_nothing(monkeypatch):
+    monkeypatch.setattr(Ledger, "overtake", lambda ledger, path: [])
+
+
+@mutant("stale")
+def reads_are_never_rechecked(monkeypatch):
+    def forget(ledger):
+        ledger.run = replace(ledger.run, recheck_from=0)
+
+    after_loading(monkeypatch, forget)
+
+
+@mutant("replayed differently", "diverged", "paid again")
+def results_are_released_newest_first(monkeypatch):
+    def reverse(ledger):
+        for record in ledger.records.values():
+            record.rank = (0, -record.seq, 0)
+
+    after_loading(monkeypatch, reverse)
+
+
+@mutant("replayed differently", "paid again")
+def failures_are_retried_before_the_run_ends(monkeypatch):
+    def retry(ledger):
+        ledger.run = replace(ledger.run, retry_from=ledger.run.created_at)
+
+    after_loading(monkeypatch, retry)
+
+
+@mutant("not retried")
+def failures_are_never_retried(monkeypatch):
+    def keep(ledger):
+        ledger.run = replace(ledger.run, retry_from=0)
+
+    after_loading(monkeypatch, keep)
+
+
+@mutant("repeated")
+def there_is_no_repeat_gate(monkeypatch):
+    monkeypatch.setattr(Executions, "nearest", lambda executions, call: None)
+
+
+@mutant("repeated")
+def there_is_no_in_doubt_gate(monkeypatch):
+    gate = EffectCall.gate
+    monkeypatch.setattr(EffectCall, "gate", lambda call: None if call.doubt else gate(call))

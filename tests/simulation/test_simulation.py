@@ -1,0 +1,57 @@
+"""Replay holds on generated programs, under crashes, lost acknowledgements and edits."""
+
+import contextlib
+import gc
+from collections import Counter
+
+import pytest
+
+from onceward.stores import store_from
+from tests.simulation.mutants import MUTANTS
+from tests.simulation.oracle import Violation
+from tests.simulation.world import World, simulate
+
+# Generated programs drop coroutines, as a cancelled workflow does.
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+
+
+@pytest.fixture(autouse=True)
+def _collect_dropped_coroutines():
+    yield
+    gc.collect()
+
+
+def test_no_seed_breaks_a_rule():
+    counts = sum(map(simulate, range(250)), Counter())
+    faults = ["crash before a write", "crash after a write", "lost acknowledgement"]
+    gates = ["approval gate", "question gate", "in_doubt gate", "repeat gate"]
+    for event in [*faults, *gates, "edit", "undo", "recheck", "recover", "resume", "work"]:
+        assert counts[event] >= 20, event
+
+
+def test_a_seed_goes_the_same_way_every_time():
+    assert [*map(simulate, range(10))] == [*map(simulate, range(10))]
+
+
+async def test_no_seed_breaks_a_rule_on_any_store(store_url):
+    store = store_from(store_url)
+    await store.open()
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(store.close)
+        for seed in range(3):
+            assert (await World(seed, store, speed=500).live())["executions"]
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_it_catches_an_engine_where(name, monkeypatch):
+    mutate, kinds = MUTANTS[name]
+    mutate(monkeypatch)
+    found = set()
+    for seed in range(300):
+        try:
+            simulate(seed)
+        except Violation as violation:
+            found.add(violation.kind)
+        if found.intersection(kinds):
+            break
+    assert found.intersection(kinds)
