@@ -8,11 +8,12 @@ from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 from msgspec import Struct
 
+from onceward.agents.budget import check_budget
 from onceward.agents.tools import Toolset, Usable
 from onceward.errors import OncewardError, suggest
 from onceward.journal.calls import in_workflow
 from onceward.models.protocol import Media, Model, Settings
-from onceward.records import Failure, Usage
+from onceward.records import Budget, Failure, Usage
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -20,6 +21,7 @@ Prompt = str | Sequence[str | Media]
 
 LOADED: dict[str, Agent[Any]] = {}
 """The newest definition of each name."""
+_LEAST = {"max_turns": 1, "output_retries": 0, "compact_at": 1, "max_result": 500}
 
 
 class Options(TypedDict, total=False):
@@ -30,6 +32,10 @@ class Options(TypedDict, total=False):
     max_turns: int
     timeout: float | None
     output_retries: int
+    budget: Budget | None
+    compact_at: int | None
+    max_result: int
+    description: str
 
 
 class Agent(Generic[T_co]):
@@ -43,6 +49,14 @@ class Agent(Generic[T_co]):
     max_turns = 50
     timeout: float | None = None
     output_retries = 2
+    budget: Budget | None = None
+    """For each of its tasks, with everything that the task delegates."""
+    compact_at: int | None = None
+    """Tokens. By default, most of the model's context window."""
+    max_result = 30_000
+    """How many characters of a tool's result the model sees at once."""
+    description = ""
+    """What a model that can delegate to it is told."""
 
     @overload
     def __init__(self: Agent[str], name: str, **options: Unpack[Options]) -> None: ...
@@ -75,8 +89,15 @@ class Agent(Generic[T_co]):
                 value = _settings(value)
             if value is not None or name == "timeout":
                 setattr(self, name, value)
-        if self.max_turns < 1:
-            raise OncewardError("agent.invalid", "max_turns must be at least 1.")
+        for name, least in _LEAST.items():
+            value = options.get(name)
+            if value is not None and (type(value) is not int or value < least):
+                raise OncewardError(
+                    "agent.invalid",
+                    f"{name} is a whole number from {least} up: {value!r:.80}.",
+                )
+        if self.budget is not None:
+            check_budget(self.budget)
 
     def __repr__(self) -> str:
         return f"Agent({self.name!r})"

@@ -7,11 +7,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from onceward.agents.budget import meter
 from onceward.agents.conversation import Conversation
 from onceward.agents.definition import Agent, Prompt, TaskFailed, TaskResult
+from onceward.agents.mail import collect
 from onceward.agents.output import Output
-from onceward.agents.runtime import runtime
-from onceward.agents.tools import BadArguments, Toolset, Usable
+from onceward.agents.runtime import FRAME, Frame, runtime
+from onceward.agents.seat import Seat, table
+from onceward.agents.tools import BadArguments, Tool, Toolset, Usable
+from onceward.agents.transcripts import History
 from onceward.errors import OncewardError, suggest
 from onceward.journal.calls import PLACE, Call, here
 from onceward.journal.keys import digest, identifier
@@ -27,46 +31,67 @@ CONCURRENT_TOOLS = 16
 CUT_SHORT = "Your reply hit the token limit and was cut short. Nothing was run. Be briefer."
 
 
-async def run_task(agent: Agent[Any], prompt: Prompt, label: str = "") -> TaskResult[Any]:
-    place = here()
-    opening = _parts(prompt)
+async def run_task(
+    agent: Agent[Any],
+    prompt: Prompt,
+    label: str = "",
+    session: str | None = None,
+    *,
+    mail: bool = False,
+) -> TaskResult[Any]:
+    """With `mail`, or a toolset that `reads_mail`, its session's mail arrives between turns."""
+    place, outer, label = here(), FRAME.get(None), label or agent.name
+    opening, seat = parts_of(prompt), None if session is None else Seat(session)
     tools, output = await _gather_tools(agent), Output(agent.output)
-    conversation = Conversation(
-        runtime().bind(agent.model),
-        agent.instructions,
-        [tool.spec for tool in tools.values()],
-        output.schema,
-        agent.settings,
-    )
-    conversation.say(opening, opening)
-    occurrence = place.branch.occurrence("task" + conversation.hash)
-    id = identifier(place.execution.run.line, place.branch.path, conversation.hash, occurrence)
-    entered = PLACE.set(replace(place, task=id, label=label or agent.name))
+    conversation = Conversation(agent, runtime().bind(agent.model), tools, output.schema, opening)
+    first = digest(conversation.hash, session) if session else conversation.hash
+    line, name = place.execution.run.line, f"agent {label}" if label else "an agent"
+    id = identifier(line, place.branch.path, first, place.branch.occurrence("task" + first))
+    session = session or f"{line}.{id}"
+    accounts = conversation.accounts = meter(place.execution).open(id, name, agent.budget)
+    frame = outer or Frame((), session, session, 0, 0, [])
+    framed = FRAME.set(replace(frame, accounts=accounts, session=session))
+    entered = PLACE.set(replace(place, task=id, label=label))
+    mail = mail or any(getattr(item, "reads_mail", False) for item in agent.tools)
+    limit = asyncio.timeout(agent.timeout)
     try:
-        async with asyncio.timeout(agent.timeout) as limit:
-            value = await _converse(agent, conversation, tools, output)
-        return TaskResult(value, id, id, conversation.usage)
+        try:
+            async with limit:
+                if seat:
+                    await seat.take()
+                    conversation.follow(seat)
+                value = await _converse(agent, conversation, output, session if mail else "")
+        finally:
+            if seat:
+                said = History(conversation.own, conversation.wholes)
+                await seat.leave(said, conversation.size, conversation.compacted)
+            else:
+                table().finished[session] = conversation.hash
+        return TaskResult(value, id, session, conversation.usage)
     except Exception as error:
         failure = failure_of(error)
         if limit.expired():
             place.execution.blame(place.branch, error)
             failure = Failure("agent.timeout", f"It took over {agent.timeout:g} s.")
-        name = f"Agent {label or agent.name}" if label or agent.name else "An agent"
-        failure = replace(failure, message=f"{name} failed: {failure.message}")
-        raise TaskFailed(TaskResult(None, id, id, conversation.usage, failure)) from error
+        failure = replace(failure, message=f"A{name[1:]} failed: {failure.message}")
+        raise TaskFailed(TaskResult(None, id, session, conversation.usage, failure)) from error
     finally:
         PLACE.reset(entered)
+        FRAME.reset(framed)
 
 
 async def _converse(
-    agent: Agent[Any], conversation: Conversation, tools: dict[str, Usable], output: Output
+    agent: Agent[Any], conversation: Conversation, output: Output, mailbox: str
 ) -> Any:
     slots, retries = asyncio.Semaphore(CONCURRENT_TOOLS), agent.output_retries
-    for _ in range(agent.max_turns):
+    for turn in range(1, agent.max_turns + 1):
         reply = await conversation.reply()
         calls = reply.calls
         if calls and reply.stop == "end":
-            conversation.say(*await _use_tools(calls, tools, slots))
+            results = await _use_tools(calls, conversation.tools, slots)
+            # Mail is left where it is when no turn remains to answer it.
+            news = await collect(mailbox) if mailbox and turn < agent.max_turns else ()
+            conversation.say(results, news)
             continue
         try:
             return _final(reply, output)
@@ -76,8 +101,8 @@ async def _converse(
                 retries = agent.output_retries + 1
             retries -= 1
             advice = CUT_SHORT if reply.stop == "length" else f"{error.message} Try again."
-            told: list[Part] = [ToolResult(call.id, advice, True) for call in calls]
-            conversation.say(told or [Text(advice)], [Text(advice)])
+            results = [(ToolResult(call.id, advice, True), False) for call in calls]
+            conversation.say(results, [] if calls else [Text(advice)])
     raise OncewardError(
         "agent.max_turns", f"It used all {agent.max_turns} turns. Raise max_turns and resume."
     )
@@ -115,30 +140,29 @@ class FreshRetries(Call):
 
 async def _use_tools(
     calls: list[ToolCall], tools: dict[str, Usable], slots: asyncio.Semaphore
-) -> tuple[list[Part], list[Part]]:
-    """Every call's result, in order, and those among them that refuse a call."""
-    refusals: list[Part] = []
+) -> list[tuple[ToolResult, bool]]:
+    """Every call's result, in order, each with whether a tool's record holds its text."""
 
-    async def use(index: int, call: ToolCall) -> ToolResult:
+    async def use(index: int, call: ToolCall) -> tuple[ToolResult, bool]:
         try:
             if index >= MAX_CALLS_PER_TURN:
                 raise BadArguments(f"a turn may make at most {MAX_CALLS_PER_TURN} calls")
-            if call.name not in tools:
+            if not (tool := tools.get(call.name)):
                 raise BadArguments(f"there is no such tool.{suggest(call.name, tools)}")
-            return ToolResult(call.id, *await tools[call.name].use(_arguments(call), slots))
+            result = ToolResult(call.id, *await tool.use(_arguments(call), slots))
+            return result, getattr(tool, "recorded", isinstance(tool, Tool))
         except BadArguments as error:
-            refusals.append(ToolResult(call.id, f"{call.name} was not run: {error}", True))
-            return refusals[-1]  # type: ignore[return-value]
+            return ToolResult(call.id, f"{call.name} was not run: {error}", True), False
 
     if len(calls) == 1:
-        return [await use(0, calls[0])], refusals
+        return [await use(0, calls[0])]
     outcomes = await asyncio.gather(*map(use, range(len(calls)), calls), return_exceptions=True)
-    results: list[Part] = []
+    results = []
     for outcome in outcomes:
         if isinstance(outcome, BaseException):
             raise outcome
         results.append(outcome)
-    return results, refusals
+    return results
 
 
 def _arguments(call: ToolCall) -> Any:
@@ -165,7 +189,7 @@ async def _gather_tools(agent: Agent[Any]) -> dict[str, Usable]:
     return tools
 
 
-def _parts(prompt: Prompt) -> list[Part]:
+def parts_of(prompt: Prompt) -> list[Part]:
     items = prompt if isinstance(prompt, list | tuple) else [prompt]
     if not items or not all(isinstance(item, str | Media) for item in items):
         raise OncewardError(

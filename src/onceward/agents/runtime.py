@@ -1,6 +1,10 @@
-"""What agents need from the engine that runs them."""
+"""What agents need from the engine that runs them, and from the task around them."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -8,6 +12,26 @@ from onceward.errors import OncewardError
 from onceward.journal.calls import here
 from onceward.models.catalog import BoundModel, Catalog
 from onceward.models.protocol import Model
+
+if TYPE_CHECKING:
+    from onceward.agents.budget import Account
+
+
+class Frame(Struct, frozen=True):
+    """What a task passes to its tools, and so to the tasks that they start."""
+
+    accounts: Sequence[Account]
+    session: str
+    root_session: str
+    depth: int
+    """How many delegations lie between it and a task that a workflow or a person started."""
+    hops: int
+    """How many agents in a row woke one another to get here."""
+    delegated: list[str]
+    """The tasks that its tree has started in this run."""
+
+
+FRAME: ContextVar[Frame | None] = ContextVar("onceward.frame")
 
 
 class Runtime(Struct, frozen=True):

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
 
+from onceward.agents.budget import Balance, ReadBalance
 from onceward.agents.definition import Agent, Options, Prompt, TaskResult
 from onceward.agents.loop import run_task
 from onceward.errors import OncewardError
@@ -31,6 +32,7 @@ _entropy = random.SystemRandom()
 
 class TaskOptions(Options, total=False):
     label: str
+    session: str | None
 
 
 def split_task(
@@ -171,6 +173,11 @@ class Context:
     async def random(self, key: Any = None) -> float:
         """A random number from 0 up to 1, with `key` as for `uuid`."""
         return float(await Draw("random", _entropy.random, key).run())
+
+    async def budget(self) -> Balance:
+        """The run's limit, what its line has spent, and what is left."""
+        found: Balance = await ReadBalance().run()
+        return found
 
     def phase(self, name: str) -> Phase:
         """Group what follows under `name`: until the next phase, or to the end of a `with`."""

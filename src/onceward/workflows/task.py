@@ -14,6 +14,7 @@ from onceward.journal.keys import identifier
 from onceward.journal.runs import RunRow
 from onceward.journal.values import codec_for
 from onceward.models.protocol import Media
+from onceward.records import Budget
 from onceward.workflows.context import Context
 from onceward.workflows.programs import FAMILIES, Family, Invocation, Program
 
@@ -64,6 +65,9 @@ def _options(agent: Agent[Any]) -> dict[str, Any]:
         "max_turns": agent.max_turns,
         "timeout": agent.timeout,
         "output_retries": agent.output_retries,
+        "budget": msgspec.to_builtins(agent.budget),
+        "compact_at": agent.compact_at,
+        "max_result": agent.max_result,
     }
 
 
@@ -73,6 +77,7 @@ def _find(run: RunRow) -> Program[Any] | None:
     if agent is None and options and all(tool in tools.LOADED for tool in options["tools"]):
         options = {**options, "tools": [tools.LOADED[tool] for tool in options["tools"]]}
         label = options.pop("name")
+        options["budget"] = msgspec.convert(options.get("budget"), Budget | None)
         agent = Agent("", **options)
         agent.name = label
     return TaskProgram(run.workflow, agent) if agent else None

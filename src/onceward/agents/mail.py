@@ -1,0 +1,80 @@
+"""Mailboxes. Each belongs to a session, and a message is a row until its delivery is journaled."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from onceward.errors import OncewardError
+from onceward.journal.calls import Call
+from onceward.journal.entries import Record
+from onceward.journal.keys import digest, token
+from onceward.journal.live import Live
+from onceward.jsontext import dumps, loads
+from onceward.models.protocol import Media, Part, Text
+from onceward.stores.protocol import Put, Query, Remove, Row, Store
+
+MAIL = "mail"
+MAX_MESSAGES = 1_000
+MAX_MESSAGE_BYTES = 1024 * 1024
+MAX_PER_TURN = 32
+
+
+class Origin(Struct, frozen=True, omit_defaults=True):
+    """Where a message came from, and what a task that it starts inherits."""
+
+    line: str = ""
+    session: str = ""
+    payers: list[str] = []
+    hops: int = 0
+
+
+class Letter(Struct, frozen=True):
+    parts: list[Text | Media]
+    origin: Origin = Origin()
+
+    def put(self, mailbox: str, key: str, number: float) -> Put:
+        data = dumps(self)
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise OncewardError(
+                "mail.too_large",
+                f"The message takes {len(data)} bytes, over the limit of {MAX_MESSAGE_BYTES}. "
+                "Keep large data in a file and send its path.",
+            )
+        return Put(Row(MAIL, key, data, parent=mailbox, at=number))
+
+
+async def unread(store: Store, scope: str, mailbox: str, limit: int | None) -> list[Row]:
+    return await store.find(scope, Query(MAIL, parent=mailbox, limit=limit))
+
+
+async def collect(mailbox: str) -> list[Part]:
+    parts: list[Part] = await Collect(mailbox).run()
+    return parts
+
+
+class Collect(Call):
+    """Pure, because what it took is gone from the mailbox: no edit may make it stale."""
+
+    kind = "mail"
+    effect = "pure"
+    name = "mail"
+
+    def __init__(self, mailbox: str) -> None:
+        self.spec, self.arguments, self._mailbox = digest(self.name, mailbox), {}, mailbox
+
+    async def perform(self, live: Live) -> Any:
+        owner = live.owner
+        rows = await owner.read(
+            lambda: unread(owner.store, owner.scope, self._mailbox, MAX_PER_TURN)
+        )
+        live.writes = [Remove(MAIL, row.key, row.rev) for row in rows]
+        return msgspec.to_builtins([part for r in rows for part in loads(r.data, Letter).parts])
+
+    def decode(self, record: Record) -> Any:
+        return msgspec.convert(record.value, list[Text | Media])
+
+    def token(self, record: Record) -> int:
+        return token(record.value) if record.value else 0

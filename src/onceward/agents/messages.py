@@ -1,0 +1,90 @@
+"""Measuring, joining and showing messages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from onceward.journal.keys import digest
+from onceward.jsontext import dumps
+from onceward.models.protocol import Media, Message, Part, Reasoning, Text, ToolCall, ToolResult
+
+BYTES_PER_TOKEN = 4
+PART_BYTES = 16
+IMAGE_BYTES = 6_000
+DOCUMENT_BYTES = 60_000
+UNANSWERED = "The task ended before this call's result was recorded. It may or may not have run."
+
+
+class Size(Struct, frozen=True, array_like=True):
+    """How long a conversation is: what a provider has counted, and what was added since."""
+
+    tokens: int = 0
+    fresh: int = 0
+    """In bytes."""
+
+    @property
+    def likely(self) -> int:
+        return self.tokens + self.fresh // BYTES_PER_TOKEN
+
+    @property
+    def most(self) -> int:
+        """No token is shorter than a byte."""
+        return self.tokens + self.fresh
+
+    def __add__(self, other: Size) -> Size:
+        return Size(self.tokens + other.tokens, self.fresh + other.fresh)
+
+
+def text_bytes(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode("utf-8", "surrogatepass"))
+
+
+def weigh(parts: Iterable[Part]) -> int:
+    """Their bytes. An image or a document weighs an allowance, since its tokens are unknown."""
+    total = 0
+    for part in parts:
+        if isinstance(part, Text | ToolResult):
+            total += text_bytes(part.text)
+        elif not isinstance(part, Media):
+            total += len(dumps(part))
+        elif part.media_type.startswith("image/"):
+            total += IMAGE_BYTES
+        elif part.media_type.startswith("text/") and part.data:
+            total += len(part.data)
+        else:
+            total += max(DOCUMENT_BYTES, len(part.data) // 8)
+        total += PART_BYTES
+    return total
+
+
+def extend(messages: list[Message], more: Sequence[Message]) -> list[Message]:
+    """Add a later task's messages, so that roles alternate and every call has its result."""
+    if not messages or not more:
+        messages += more
+        return messages
+    if messages[-1].role == "user":
+        before = messages.pop().parts
+    else:
+        calls = [part for part in messages[-1].parts if isinstance(part, ToolCall)]
+        before = tuple(ToolResult(call.id, UNANSWERED, True) for call in calls)
+    messages += [Message("user", (*before, *more[0].parts)), *more[1:]]
+    return messages
+
+
+def show(part: Part) -> str:
+    if isinstance(part, Media):
+        return f"[{part.media_type} {part.name or part.url or digest(part.data)[:8]}]"
+    return f"{part.name}({part.arguments})" if isinstance(part, ToolCall) else part.text
+
+
+def render(messages: Iterable[Message]) -> str:
+    """As plain text, in which a call and its result are no longer a provider's concern."""
+    speakers = {ToolCall: "call", ToolResult: "result"}
+    return "\n\n".join(
+        f"{speakers.get(type(part), message.role)}: {show(part)}"
+        for message in messages
+        for part in message.parts
+        if not isinstance(part, Reasoning)
+    )

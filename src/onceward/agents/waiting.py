@@ -1,0 +1,75 @@
+"""Waiting for another line: in memory while it moves, and parked while it does not."""
+
+from __future__ import annotations
+
+import asyncio
+
+from onceward.errors import OncewardError, clamp
+from onceward.journal.calls import here
+from onceward.journal.execution import Execution
+from onceward.journal.leases import is_available
+from onceward.journal.live import Live
+from onceward.journal.runs import RunRow, newest_run
+from onceward.records import ENDED
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.02, 0.5
+CLAIM_SECONDS = 1.5
+"""How long a line that is due counts as moving, so that a worker can claim it."""
+
+
+class Crew:
+    """The lines that a process's runs started. The engine's subclass executes them."""
+
+    def attend(self, scope: str, line: str) -> None:
+        """Execute `line` in this process if nobody has it, and whatever work it leads to."""
+
+    async def retry(self, scope: str, line: str) -> None:
+        """Resume a line that failed, if this process can."""
+
+
+def crew(execution: Execution) -> Crew:
+    found: Crew = execution.memo.get(Crew) or Crew()
+    return found
+
+
+def attend(line: str) -> None:
+    """On the workflow's loop. A dry run starts nothing."""
+    execution = here().execution
+    if scope := getattr(execution, "scope", ""):
+        execution.host.call_soon(crew(execution).attend, scope, line)
+
+
+class Vigil:
+    """Make it before reading what is waited for, and `watch` after each read that fails."""
+
+    def __init__(self, live: Live) -> None:
+        self._live, self._signal, self._pause = live, live.owner.signal(), FIRST_PAUSE
+        self._still = False
+
+    async def watch(self, line: str) -> None:
+        """Whoever ends the wait must `Wake` the waiting line in the same batch."""
+        owner, moving = self._live.owner, False
+        for lease in await owner.read(lambda: owner.store.leases([(owner.scope, line)])):
+            due = lease.due_in is not None and -CLAIM_SECONDS < lease.due_in <= 0
+            moving = not is_available(lease) if lease.holder else due
+        if moving:
+            await asyncio.wait([self._signal], timeout=self._pause)
+            self._pause = min(self._pause * 2, LONGEST_PAUSE)
+        elif self._still:
+            await self._live.rest(wake=self._signal)
+        # One more look before resting, since a line that has just finished is not moving either.
+        self._still = not moving and not self._still
+        if self._signal.done():
+            self._signal = owner.signal()
+
+
+async def ending_of(live: Live, line: str) -> RunRow:
+    """Wait until a line ends. Its run must name the waiting line in `extra["wakes"]`."""
+    owner, vigil = live.owner, Vigil(live)
+    store, scope = owner.store, owner.scope
+    while run := await owner.read(lambda: newest_run(store, scope, line)):
+        if run.status in ENDED:
+            return await owner.read(lambda: run.fill(store, scope))
+        crew(owner).attend(scope, line)
+        await vigil.watch(line)
+    raise OncewardError("run.not_found", f"Run {clamp(line)} was deleted before it was read.")
