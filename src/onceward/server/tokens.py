@@ -7,7 +7,6 @@ that was opened with an API token ends when that token does.
 from __future__ import annotations
 
 import hashlib
-import math
 import secrets
 from typing import TYPE_CHECKING, Literal, get_args
 
@@ -32,6 +31,7 @@ TOKEN = "token"
 LINK_SECONDS = 3600.0
 SESSION_SECONDS = 14 * 24 * 3600.0
 _ID_LENGTH = 12
+_CENTURY = 100 * 365 * 24 * 3600.0
 
 
 class Token(Struct, frozen=True, kw_only=True):
@@ -59,10 +59,8 @@ async def create(
         raise OncewardError(
             "token.invalid", f"A role is {', '.join(ROLES)}; not {role!r}.{suggest(role, ROLES)}"
         )
-    if expires_in is not None and not 0 < expires_in < math.inf:
-        raise OncewardError(
-            "token.invalid", f"A token's life must be over 0 seconds, not {expires_in}."
-        )
+    if expires_in is not None and not 0 < expires_in <= _CENTURY:
+        raise OncewardError("token.invalid", "A token's life must be over 0 and at most 100 years.")
     now = engine.host.clock.now()
     expires_at = None if expires_in is None else now + expires_in
     token = Token(

@@ -1,0 +1,44 @@
+"""What runs beside the app: a worker, and the sender of webhooks."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from typing import Any
+
+from onceward.engine import Engine
+from onceward.server.webhooks import Sender, Webhook
+
+log = logging.getLogger("onceward")
+
+
+@contextlib.asynccontextmanager
+async def working(
+    engine: Engine, *, worker: bool = True, webhook: Webhook | None = None
+) -> AsyncIterator[None]:
+    """Execute runs and send webhooks for as long as the block lasts. `engine` must be open.
+
+    `webhook` defaults to `ONCEWARD_WEBHOOK_URL` and `ONCEWARD_WEBHOOK_SECRET`.
+    """
+    engine.store  # noqa: B018
+    tasks = []
+    if webhook := webhook or Webhook.from_environment():
+        engine.host.notices.enabled = True
+        tasks.append(asyncio.create_task(Sender(engine, webhook).work(), name="webhook sender"))
+    if worker:
+        tasks.append(asyncio.create_task(engine.work(), name="worker"))
+    for task in tasks:
+        task.add_done_callback(_report)
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _report(task: asyncio.Task[Any]) -> None:
+    if not task.cancelled() and (error := task.exception()):
+        log.error("The %s stopped", task.get_name(), exc_info=error)

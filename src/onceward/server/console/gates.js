@@ -1,0 +1,164 @@
+// The inbox, and the card on which a gate is decided.
+
+import { get, may, post, refresher } from "./api.js";
+import { button, empty, fill, form, h, icon, keyed, pageHead, pill, toast } from "./dom.js";
+import { field, fields, labelled, resolve } from "./fields.js";
+import { argumentsView, short, spelled, valueView, when } from "./format.js";
+
+const PAGE = 100;
+const KINDS = {
+  approval: "Approval",
+  question: "Question",
+  in_doubt: "In doubt",
+  repeat: "Repeat",
+  budget: "Budget",
+};
+const DONE = { approve: "Approved", deny: "Denied", answer: "Answered", reuse: "Reused" };
+
+export function inboxPage({ root, signal }) {
+  const [list, rest] = [h(".gates"), h("")];
+  const clear = h(".card", empty("Nothing is waiting", "Approvals and questions appear here."));
+  const more = h("p.muted", `These are the oldest ${PAGE}. More appear as they are decided.`);
+  fill(root, pageHead("Inbox", "Calls that wait for a person, oldest first."), list, rest);
+  async function load() {
+    const gates = await get("gates", { limit: PAGE + 1 });
+    showGates(list, gates.slice(0, PAGE), true);
+    fill(rest, !gates.length && clear, gates.length > PAGE && more);
+  }
+  addEventListener("gateschanged", refresher(signal, load, 1500), { signal });
+}
+
+export function showGates(list, gates, linked) {
+  const key = (gate) => `${gate.id} ${gate.run_id} ${gate.opened_at}`;
+  const before = [...list.children];
+  keyed(list, gates, key, (gate) => gateCard(gate, linked));
+  // When a card goes, the next slides under the pointer: a click meant for one must not decide it.
+  if (before.some((card) => !card.parentNode)) {
+    list.classList.add("shifting");
+    setTimeout(() => list.classList.remove("shifting"), 600);
+  }
+}
+
+function gateCard(gate, linked) {
+  const asks = ["question", "budget"].includes(gate.kind);
+  const about = h(
+    "span.muted",
+    gate.label && `${gate.label} · `,
+    linked && [h("a", { href: `#/runs/${gate.run_id}` }, `run ${short(gate.run_id)}`), " · "],
+    when(gate.opened_at),
+    gate.expires_at && [" · expires ", when(gate.expires_at)],
+  );
+  return h(
+    "article.card.gate",
+    { "aria-label": `${KINDS[gate.kind]}: ${gate.tool}` },
+    h("header", pill("waiting", KINDS[gate.kind]), !asks && h("h2.mono", gate.tool), about),
+    gate.message !== `${gate.tool} needs approval.` && h("p.message", spelled(gate.message)),
+    !asks && callsView(gate),
+    may("approve") ? controls(gate, asks) : h("p.muted", "Deciding takes the approve role."),
+  );
+}
+
+function callsView({ earlier, kind, arguments: values }) {
+  if (!earlier || kind !== "repeat") return argumentsView(values);
+  const outcome =
+    earlier.outcome === "unknown" ? "its outcome is unknown" : `it ${earlier.outcome}`;
+  return h(
+    ".pair",
+    h("", h("h3", "This call"), argumentsView(values)),
+    h(
+      "",
+      h("h3", `In run ${short(earlier.run_id)}, where ${outcome}`),
+      argumentsView(earlier.arguments),
+      earlier.outcome !== "unknown" && valueView(earlier.result),
+    ),
+  );
+}
+
+function controls(gate, asks) {
+  const slot = h("");
+  const editable = ["approval", "repeat"].includes(gate.kind);
+  const every = h("input", { type: "checkbox" });
+  const scope =
+    editable && h("label.check", every, `The same for every ${gate.tool} call in this run`);
+  const whole = () => ({ whole_tool: every.checked });
+  const action = (style, value, ...label) => h(`button${style}`, { value }, label);
+  const back = button("", () => show(first), "Back");
+
+  async function decide(verdict, body) {
+    try {
+      await post(`gates/${gate.id}/${verdict}`, body);
+      toast(`${DONE[verdict]}${asks ? "" : ` ${gate.tool}`}`);
+    } catch (error) {
+      // The card is about to go, and with it any message on it.
+      if (error.status !== 409) throw error;
+      toast(error.message, "failed");
+    }
+    const card = slot.closest("article");
+    const next = card.nextElementSibling?.querySelector("a") ?? card.closest("main");
+    next?.focus({ preventScroll: true });
+    dispatchEvent(new Event("gateschanged"));
+  }
+
+  function show(view) {
+    fill(slot, view());
+    slot.querySelector("textarea, input:not([type=checkbox]), select, button").focus();
+  }
+
+  const deny = button(".danger", () => show(denying), "Deny…");
+  const choosing = () =>
+    form(
+      (verdict) => verdict && decide(verdict, whole()),
+      h(
+        ".actions",
+        action(
+          ".primary",
+          "approve",
+          icon("check"),
+          gate.kind === "approval" ? "Approve" : "Run it again",
+        ),
+        gate.kind === "repeat" &&
+          gate.earlier.outcome !== "unknown" &&
+          action("", "reuse", "Reuse the result"),
+        editable &&
+          Object.keys(gate.arguments).length > 0 &&
+          button("", () => show(editing), "Edit…"),
+        gate.kind === "in_doubt" && button("", () => show(answering), "Supply its result…"),
+        deny,
+        scope,
+      ),
+    );
+
+  function editing() {
+    const edits = fields(gate.arguments_schema, gate.arguments);
+    const submit = () => decide("approve", { arguments: edits.read() });
+    return form(
+      submit,
+      edits.element,
+      h(".actions", action(".primary", "", "Approve with edits"), back),
+    );
+  }
+
+  function denying() {
+    const reason = h("input");
+    return form(
+      () => decide("deny", { reason: reason.value, ...whole() }),
+      labelled("Reason", reason, "Optional. The model or the workflow is told."),
+      h(".actions", action(".danger", "", "Deny"), back, scope),
+    );
+  }
+
+  function answering() {
+    const root = gate.answer_schema ?? {};
+    const schema = { ...resolve(root, root), $defs: root.$defs };
+    const answer = schema.properties ? fields(schema) : field("Answer", schema, undefined, true);
+    return form(
+      () => decide("answer", { value: answer.read() }),
+      answer.element,
+      h(".actions", action(".primary", "", "Send answer"), asks ? deny : back),
+    );
+  }
+
+  const first = asks ? answering : choosing;
+  slot.append(first());
+  return slot;
+}

@@ -1,0 +1,232 @@
+// One run. The stream brings calls in flight and their text, and says when to read the rest again.
+
+import { follow, get, may, post, refresher } from "./api.js";
+import { costCard } from "./costs.js";
+import { button, card, dialog, draw, fill, h, icon, pill } from "./dom.js";
+import {
+  argumentsView,
+  compact,
+  count,
+  duration,
+  elapsed,
+  isRecord,
+  short,
+  spend,
+} from "./format.js";
+import { tokens, valueView, when, whyView } from "./format.js";
+import { showGates } from "./gates.js";
+import { inspector } from "./inspector.js";
+import { resumeDialog } from "./resume.js";
+import { lanesOf, timeline } from "./timeline.js";
+
+const UNFINISHED = ["queued", "running", "parked"];
+const MOST_LISTED = 100;
+
+export async function runPage({ root, signal, id }) {
+  let run, report, line;
+  /** Calls that have started, by key, each with the text that it has written so far. */
+  const flying = new Map();
+  const [head, notice, stats, gates] = [h("header.page-head"), h(""), h("dl.stats"), h(".gates")];
+  const [reasons, values, notes] = [h(""), h(".column"), h("")];
+  const [details, costs] = [inspector(id), costCard()];
+  const lanes = timeline(details.show);
+
+  async function read() {
+    // The run first: once it says that it has ended, the report is whole.
+    run = await get(`runs/${id}`);
+    [report, line] = await Promise.all([
+      get(`runs/${id}/report`, { brief: true }),
+      get("runs", { line: run.line, brief: true }),
+    ]);
+  }
+
+  function render() {
+    for (const event of report.events) {
+      if (event.type === "started" && !flying.has(event.call)) flying.set(event.call, event);
+      else if (event.type === "result") flying.delete(event.call);
+    }
+    if (run.status !== "running") flying.clear();
+    const calls = report.events.filter(({ type }) => type === "result" || type === "reused");
+    const state = [run.status, report.cursor];
+    draw(head, [run.status, line.map((r) => r.status)], () => heading(run, line, refresh));
+    draw(notice, [run.error, run.waiting, run.gates.length], () => noticeView(run));
+    draw(stats, [state, elapsed(run), report.total], () => statsView(run, report.total, calls));
+    showGates(gates, run.gates);
+    lanes.update(lanesOf(run, calls, [...flying.values()]), run);
+    costs.update(report);
+    draw(reasons, state, () => reasonsCard(calls));
+    draw(values, run.status, () => valueCards(run));
+    draw(notes, state, () => logCard(run, report.events));
+  }
+
+  await read();
+  if (signal.aborted) return;
+  let [wanted, loaded] = [0, 0];
+  async function load() {
+    const asked = wanted;
+    if (asked > loaded) await read();
+    loaded = asked;
+    render();
+  }
+  const reload = refresher(signal, load, 1000);
+  function refresh() {
+    wanted++;
+    reload();
+  }
+  const left = h(".column", lanes.element, costs.element, notes);
+  fill(
+    root,
+    head,
+    notice,
+    stats,
+    gates,
+    h(".split", left, h(".column", details.element, reasons, values)),
+  );
+  addEventListener("gateschanged", refresh, { signal });
+  if (!UNFINISHED.includes(run.status)) return;
+  follow(
+    signal,
+    run.id,
+    () => report.cursor,
+    (event) => {
+      const known = flying.get(event.call);
+      if (event.type === "text" && known) {
+        known.text += event.text;
+        return details.stream();
+      }
+      if (event.type === "started" || event.type === "text") flying.set(event.call, event);
+      if (event.type === "gate") dispatchEvent(new Event("gateschanged"));
+      refresh();
+    },
+  );
+}
+
+function heading(run, line, refresh) {
+  const cancel = () =>
+    dialog(
+      "Cancel this run?",
+      "Cancel the run",
+      () => post(`runs/${run.id}/cancel`).then(refresh),
+      h("p.muted", "Its results so far are kept, and a resume goes on from them."),
+    );
+  const runs = line.toReversed().map((other) =>
+    h(
+      "a",
+      {
+        href: `#/runs/${other.id}`,
+        "data-tone": other.status,
+        title: other.status,
+        "aria-current": other.id === run.id && "page",
+      },
+      short(other.id),
+    ),
+  );
+  return [
+    h(
+      "",
+      h(
+        ".title",
+        h("a.muted", { href: "#/runs" }, "Runs /"),
+        h("h1", run.workflow),
+        pill(run.status),
+      ),
+      h(
+        ".meta",
+        line.length > 1
+          ? h(".line", { role: "group", "aria-label": "Line of resumes" }, runs)
+          : h("code.id", run.id),
+        h("span.muted", "Started ", when(run.created_at), ` by ${run.owner}`),
+      ),
+    ),
+    may("operate") &&
+      h(
+        ".actions",
+        [...UNFINISHED, "diverged"].includes(run.status) && button("", cancel, "Cancel…"),
+        run.status !== "running" &&
+          button("", () => resumeDialog(line[0].id), icon("resume"), "Resume…"),
+      ),
+  ];
+}
+
+function noticeView({ error, waiting, wakes_at, gates, status }) {
+  if (error) {
+    const frames =
+      error.traceback && h("details", h("summary", "Traceback"), h("pre", error.traceback));
+    return h(
+      ".notice",
+      { "data-tone": status },
+      h("code", error.code),
+      h("p", error.message),
+      frames,
+    );
+  }
+  if (!waiting || gates.length || status === "queued") return null;
+  return h(
+    ".notice",
+    { "data-tone": "waiting" },
+    h("p", `This run is ${status}: ${waiting}.`, wakes_at && [" It wakes ", when(wakes_at), "."]),
+  );
+}
+
+function statsView(run, { paid, reused, lost }, calls) {
+  const stat = (name, value, note, style = "") =>
+    h("", h("dt", name), h(`dd${style}`, value, h("small", note)));
+  const used = (usage) => `${count(usage.requests, "request")} · ${compact(tokens(usage))} tokens`;
+  const again = calls.filter(({ type }) => type === "reused").length;
+  const failed = calls.filter(({ error }) => error).length;
+  return [
+    stat(
+      "Duration",
+      elapsed(run),
+      run.ended_at ? ["ended ", when(run.ended_at)] : run.waiting || "so far",
+    ),
+    stat("Calls", calls.length.toLocaleString("en"), `${again} reused · ${failed} failed`),
+    stat("Paid", spend(paid), used(paid)),
+    stat("Saved by reuse", spend(reused), used(reused), reused.requests ? ".saved" : ""),
+    lost.requests > 0 &&
+      stat("Lost, at most", spend(lost), `${count(lost.requests, "request")} cut short`),
+  ];
+}
+
+function listed(items, render) {
+  const more = items.length - MOST_LISTED;
+  return h(
+    "ul.rows",
+    items.slice(0, MOST_LISTED).map(render),
+    more > 0 && h("li.muted", `and ${more} more`),
+  );
+}
+
+function reasonsCard(calls) {
+  const again = calls.filter(({ why }) => why);
+  const reason = (call) =>
+    h(
+      "li",
+      h("strong", call.label || call.name),
+      call.label && h("code.id", call.name),
+      whyView(call.why),
+    );
+  return (
+    again.length > 0 &&
+    card(
+      "Why calls ran again",
+      h("span.muted", count(again.length, "call")),
+      listed([...Map.groupBy(again, (call) => call.task || call.call).values()].flat(), reason),
+    )
+  );
+}
+
+function valueCards(run) {
+  const filled = isRecord(run.output) && Object.keys(run.output).length > 0;
+  return [
+    run.status === "completed" &&
+      card("Output", null, (filled ? argumentsView : valueView)(run.output)),
+    card("Arguments", null, argumentsView(run.arguments)),
+  ];
+}
+
+function logCard(run, events) {
+  const lines = events.filter(({ type }) => type === "log").reverse();
+  const entry = ({ at, text }) => h("li.log", h("span.muted", duration(at - run.created_at)), text);
+  return lines.length > 0 && card("Log", h("span.muted", "newest first"), listed(lines, entry));
+}

@@ -1,0 +1,226 @@
+// The timeline: a lane for each agent and branch, grouped by phase.
+
+import { button, card, draw, empty, h } from "./dom.js";
+import { count, duration, now, spend } from "./format.js";
+
+const LANES_AT_ONCE = 25;
+/** Calls closer than this share of the track are drawn as one bar. */
+const FINEST = 1 / 250;
+const TONES = ["reused", "live", "failed", "waiting"];
+const URGENCY = { waiting: 3, failed: 2, running: 1 };
+
+const legend = (tones) =>
+  h(
+    ".legend",
+    tones.map((tone) => h("span", { "data-tone": tone }, tone)),
+  );
+
+export function toneOf(call) {
+  if (call.type === "gate") return "waiting";
+  if (call.type === "reused") return "reused";
+  return call.type !== "result" ? "running" : call.error ? "failed" : "live";
+}
+
+export function lanesOf(run, calls, flying) {
+  const lanes = new Map();
+  const until = run.ended_at ?? now();
+  function add(key, call, start, end) {
+    if (!lanes.has(key)) {
+      const usage = { requests: 0, unpriced: 0, usd: 0, input_tokens: 0, output_tokens: 0 };
+      const { task, phase = "", branch = "" } = call;
+      lanes.set(key, { key, task, phase, branch, usage, spans: [], urgency: 0 });
+    }
+    const [lane, tone] = [lanes.get(key), toneOf(call)];
+    lane.spans.push({ call, tone, start, end });
+    lane.label ||= call.label;
+    lane.urgency = Math.max(lane.urgency, URGENCY[tone] ?? 0);
+    if (call.usage && tone !== "reused") for (const k in lane.usage) lane.usage[k] += call.usage[k];
+  }
+  const laneKey = (call) => call.task || `${call.phase} ${call.branch}`;
+  for (const call of calls) add(laneKey(call), call, call.at - call.seconds, call.at);
+  const gated = new Set(run.gates.map((gate) => `${gate.label} ${gate.tool}`));
+  for (const call of flying) {
+    if (!gated.has(`${call.label} ${call.name}`)) add(laneKey(call), call, call.at, until);
+  }
+  // A gate knows its agent's label only, so it joins a lane only where that is unambiguous.
+  const labelled = Map.groupBy(lanes.values(), (lane) => lane.label);
+  for (const { id, label, tool, opened_at } of run.gates) {
+    const found = (label && labelled.get(label)) || [];
+    const call = { type: "gate", name: tool, label, phase: calls.at(-1)?.phase };
+    add(found.length === 1 ? found[0].key : id, call, Math.max(opened_at, run.created_at), until);
+  }
+  return [...lanes.values()];
+}
+
+export function laneName(lane) {
+  const names = new Set(lane.spans.slice(0, 50).map(({ call }) => call.name));
+  return lane.label || (lane.task ? "agent" : [...names].slice(0, 3).join(", "));
+}
+
+/** Positions from 0 to 1. Reused calls took no time, so they get a zone of their own, and a long
+ * wait is shortened, so that it does not squeeze out the work. */
+function scaleOf(lanes) {
+  const spans = lanes.flatMap((lane) => lane.spans);
+  const timed = spans.filter(({ tone }) => tone !== "reused");
+  const stretches = [];
+  for (const { start, end, tone, call } of timed.sort((a, b) => a.start - b.start)) {
+    const idle = tone === "waiting" || call.kind === "timer" || call.kind === "question";
+    for (const [from, to] of idle
+      ? [
+          [start, start],
+          [end, end],
+        ]
+      : [[start, end]]) {
+      stretches.push({ from, to });
+    }
+  }
+  const busy = [];
+  for (const { from, to } of stretches.sort((a, b) => a.from - b.from)) {
+    const last = busy.at(-1);
+    if (last && from <= last.to) last.to = Math.max(last.to, to);
+    else busy.push({ from, to });
+  }
+  const longestGap = Math.max(busy.reduce((sum, { from, to }) => sum + to - from, 0) / 4, 0.02);
+  let length = 0;
+  busy.forEach((stretch, i) => {
+    stretch.offset = length += i && Math.min(stretch.from - busy[i - 1].to, longestGap);
+    length += stretch.to - stretch.from;
+  });
+  const zone = timed.length === spans.length ? 0 : timed.length ? 0.24 : 1;
+  function place(time) {
+    let [low, high] = [0, busy.length - 1];
+    while (low < high) {
+      const middle = (low + high + 1) >> 1;
+      if (busy[middle].from <= time) low = middle;
+      else high = middle - 1;
+    }
+    return zone + ((1 - zone) * (busy[low].offset + time - busy[low].from)) / (length || 1);
+  }
+  const reusedIn = (lane) => lane.spans.filter(({ tone }) => tone === "reused").length;
+  const slot = (zone * 0.92) / lanes.reduce((most, lane) => Math.max(most, reusedIn(lane)), 1);
+  return { zone, place, slot, first: busy[0]?.from, last: busy.at(-1)?.to };
+}
+
+function bars(lane, { place, slot }) {
+  const merged = [];
+  let reused = 0;
+  for (const { call, tone, start, end } of lane.spans) {
+    const [left, right] =
+      tone === "reused" ? [reused * slot, ++reused * slot] : [place(start), place(end)];
+    const last = merged.at(-1);
+    const touches = last?.tone === tone && left >= last.left && left - last.right < FINEST;
+    if (touches && (right <= last.right || (right - left < FINEST && last.fine))) {
+      last.right = Math.max(last.right, right);
+      last.calls++;
+    } else
+      merged.push({
+        call,
+        tone,
+        left,
+        right,
+        calls: 1,
+        seconds: end - start,
+        fine: right - left < FINEST,
+      });
+  }
+  return merged.map(({ call, tone, left, right, calls, seconds }) =>
+    h(call.kind === "model" ? "i.model" : "i", {
+      "data-tone": tone,
+      title: `${calls > 1 ? count(calls, "call") : `${call.name} · ${duration(seconds)}`} · ${tone}`,
+      style: { left: `${left * 100}%`, width: `${(right - left) * 100}%` },
+    }),
+  );
+}
+
+export function timeline(onSelect) {
+  const body = h(".timeline");
+  const limits = new Map();
+  let lanes, run, chosen;
+
+  function row(lane, scale, selected) {
+    const tones = [...new Set(lane.spans.map(({ tone }) => tone))].join(", ");
+    const depth = Math.min(lane.branch.split("/").length - 1, 4);
+    const onclick = () => ((chosen = lane.key), render());
+    return h(
+      "button.lane",
+      {
+        onclick,
+        "data-key": lane.key,
+        "aria-pressed": `${lane === selected}`,
+        "aria-label": `${laneName(lane)}: ${tones}`,
+      },
+      h(
+        `span.name${lane.task ? "" : ".mono"}${depth ? ".branch" : ""}`,
+        { style: { marginLeft: `${Math.max(depth - 1, 0) * 10}px` } },
+        laneName(lane),
+      ),
+      h("span.track", bars(lane, scale)),
+      h("span.number.muted", lane.usage.requests > 0 && spend(lane.usage)),
+    );
+  }
+
+  function phase([name, members], scale, selected) {
+    const limit = limits.get(name) ?? LANES_AT_ONCE;
+    // When not all fit, those that need a person come first.
+    const shown =
+      members.length > limit ? members.toSorted((a, b) => b.urgency - a.urgency) : members;
+    const more = () => (limits.set(name, limit * 4), render());
+    return [
+      name &&
+        h(
+          "h3",
+          name,
+          h(
+            "span.muted",
+            count(
+              members.reduce((n, lane) => n + lane.spans.length, 0),
+              "call",
+            ),
+          ),
+        ),
+      shown.slice(0, limit).map((lane) => row(lane, scale, selected)),
+      members.length > limit &&
+        button(".quiet.more", more, `Show more (${count(members.length - limit, "lane")} hidden)`),
+    ];
+  }
+
+  function axis({ zone, first, last }) {
+    const mark = (left, text) => h("span", { style: { left: `${left * 100}%` } }, text);
+    const at = (time) => duration(time - run.created_at);
+    return h(
+      ".axis",
+      h(
+        ".track",
+        zone > 0 && mark(0, "earlier runs"),
+        zone < 1 && [mark(zone, at(first)), h("span.end", at(last))],
+      ),
+    );
+  }
+
+  function render() {
+    const agents = lanes.filter((lane) => lane.task);
+    // Until a person picks a lane, the panel follows the work.
+    const selected =
+      lanes.find((lane) => lane.key === chosen) ??
+      agents.find((lane) => lane.spans.at(-1).tone === "running") ??
+      agents.at(-1) ??
+      lanes.at(-1);
+    const moving = lanes.some((lane) => ["running", "waiting"].includes(lane.spans.at(-1).tone));
+    const size = lanes.reduce((n, lane) => n + lane.spans.length, 0);
+    draw(body, [size, run.status, selected?.key, [...limits], moving && now()], () => {
+      if (!lanes.length) return empty("No calls yet", run.waiting && `This run is ${run.waiting}.`);
+      const scale = scaleOf(lanes);
+      const phases = [...Map.groupBy(lanes, (lane) => lane.phase)];
+      return [axis(scale), phases.map((group) => phase(group, scale, selected))];
+    });
+    onSelect(selected);
+  }
+
+  return {
+    element: card("Timeline", legend(TONES), body),
+    update(...state) {
+      [lanes, run] = state;
+      render();
+    },
+  };
+}

@@ -1,0 +1,212 @@
+"""Routes for workflows and runs."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal
+
+from fastapi import Header, Query, Request, Response
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+from sse_starlette import EventSourceResponse
+
+from onceward.engine import Engine
+from onceward.engine.lines import Revision
+from onceward.engine.reports import position
+from onceward.errors import OncewardError, clamp, suggest
+from onceward.jsontext import dumps
+from onceward.records import Budget, Event, Preview, Report, Run, Status, Turn
+from onceward.server.access import Bearer, Offered, Scoped, authenticate
+from onceward.server.routing import Routes, parsed
+from onceward.server.streams import brief_event, frames
+from onceward.stores.protocol import MAX_NAME
+from onceward.workflows.definition import Workflow
+
+routes = Routes("runs")
+BRIEF_BYTES = 200
+
+Name = Annotated[str | None, Query(max_length=MAX_NAME, pattern=r"^[^\x00]*$")]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Brief = Annotated[bool, Query(description="Leave out results and long arguments.")]
+
+
+class Offer(Struct):
+    """A workflow that can be started."""
+
+    name: str
+    description: str
+    arguments_schema: dict[str, Any]
+
+
+class Cap(Struct, forbid_unknown_fields=True):
+    """A cap on model spend."""
+
+    usd: Annotated[float, Meta(ge=0, le=1e12)] | None = None
+    tokens: Annotated[int, Meta(ge=0, le=10**15)] | None = None
+
+
+class Start(Struct, forbid_unknown_fields=True):
+    workflow: str
+    arguments: dict[str, Any] = {}
+    budget: Cap | None = None
+    timeout: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    idempotency_key: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
+
+
+class Resume(Struct, forbid_unknown_fields=True):
+    arguments: dict[str, Any] | None = None
+    recheck: bool = False
+    redo: Annotated[list[str], Meta(max_length=1000)] = []
+    budget: Cap | None = None
+
+
+@routes("GET /workflows", "view")
+async def list_workflows(offered: Offered) -> list[Offer]:
+    """The workflows that can be started, with the JSON Schema of their arguments."""
+    return [
+        Offer(name, inspect.getdoc(flow.function) or "", flow.signature.schema)
+        for name, flow in sorted(offered.items())
+    ]
+
+
+@routes("POST /runs", "operate", status=202)
+async def start_run(
+    engine: Scoped,
+    offered: Offered,
+    body: Annotated[Start, parsed(Start)],
+    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=256)] = None,
+) -> Run[Any]:
+    """Commit a run for a worker. The same idempotency key gives the same run again."""
+    run = await engine.start(
+        _workflow(offered, body.workflow).with_json(body.arguments),
+        budget=_budget(body.budget),
+        timeout=body.timeout,
+        idempotency_key=body.idempotency_key or idempotency_key,
+    )
+    return await engine.get(run, raw=True) if run.status == "completed" else run
+
+
+@routes("GET /runs", "view")
+async def list_runs(
+    engine: Scoped,
+    status: Status | None = None,
+    workflow: Name = None,
+    line: Name = None,
+    before: Name = None,
+    limit: Limit = 100,
+    brief: Brief = False,
+) -> list[Run[Any]]:
+    """Runs, newest first. For the next page, pass the last one's id as `before`."""
+    runs = await engine.runs(
+        status=status, workflow=workflow, line=line, before=before, limit=limit, raw=True
+    )
+    return [_brief_run(run) for run in runs] if brief else runs
+
+
+@routes("GET /runs/{id}", "view")
+async def get_run(engine: Scoped, id: str) -> Run[Any]:
+    """A run, with its output and its open gates."""
+    return await engine.get(id, raw=True)
+
+
+@routes("POST /runs/{id}/resume", "operate", status=202)
+async def resume_run(
+    engine: Scoped, offered: Offered, id: str, body: Annotated[Resume, parsed(Resume)]
+) -> Run[Any]:
+    """Go on from the line's newest run, as a new run. It answers once that run is committed."""
+    line, revision = await _revision(engine, offered, id, body)
+    task = await asyncio.shield(engine.lines.resume(line, revision))
+    lease = engine.host.tasks.get(task)
+    return await engine.get(lease.run if lease else task.result().id, raw=True)
+
+
+@routes("POST /runs/{id}/preview", "operate")
+async def preview_resume(
+    engine: Scoped, offered: Offered, id: str, body: Annotated[Resume, parsed(Resume)]
+) -> Preview:
+    """What that resume would reuse and what it would run. Nothing is run or written."""
+    return await engine.lines.preview(*await _revision(engine, offered, id, body))
+
+
+@routes("POST /runs/{id}/cancel", "operate")
+async def cancel_run(engine: Scoped, id: str) -> Run[Any]:
+    """Stop the line's newest run, and wait for its `finally` blocks."""
+    return await engine.get(await asyncio.shield(engine.cancel(id)), raw=True)
+
+
+@routes("GET /runs/{id}/report", "view")
+async def get_report(engine: Scoped, id: str, brief: Brief = False) -> Report:
+    """Every call of a run, and its cost by agent, phase and model."""
+    report = await engine.report(id)
+    return replace(report, events=list(map(brief_event, report.events))) if brief else report
+
+
+@routes("GET /runs/{id}/journal", "view")
+async def get_journal(
+    engine: Scoped,
+    id: str,
+    after: Annotated[str, Query(description="The last cursor of the previous page.")] = "",
+    cursor: Annotated[str | None, Query(description="Only the event with this cursor.")] = None,
+    limit: Limit = 100,
+) -> list[Event]:
+    """A page of the run's stored events, with their arguments and results."""
+    start, events = position(after), (await engine.report(id)).events
+    stored = [e for e in events if e.cursor and cursor in (None, e.cursor)]
+    return [event for event in stored if position(event.cursor) > start][:limit]
+
+
+@routes("GET /runs/{id}/transcripts/{task}", "view")
+async def get_transcript(engine: Scoped, id: str, task: str) -> list[Turn]:
+    """What one agent was asked, said and did. `task` is its id or its label."""
+    return await engine.transcript(id, task)
+
+
+@routes("GET /runs/{id}/events", "view", returns=AsyncIterator[Event])
+async def stream_events(
+    request: Request,
+    bearer: Bearer,
+    engine: Scoped,
+    id: str,
+    after: Annotated[str, Query(description="A cursor; Last-Event-ID overrides it.")] = "",
+    last_event_id: Annotated[str, Header()] = "",
+    until: Annotated[
+        Literal["ended", "parked", "now"], Query(description="How far to follow the run.")
+    ] = "ended",
+    brief: Brief = False,
+) -> Response:
+    """Server-sent events. An event named `end` closes a stream that is complete."""
+    run: Run[Any] = await engine.get(id, raw=True)
+    cursor = last_event_id or after
+    position(cursor)
+    stream = frames(engine, run, cursor, until, brief, lambda: authenticate(request, bearer))
+    return EventSourceResponse(stream, sep="\n", send_timeout=60)
+
+
+def _workflow(offered: dict[str, Workflow[..., Any]], name: str) -> Workflow[..., Any]:
+    if name not in offered:
+        raise OncewardError(
+            "workflow.not_found",
+            f"This server offers no workflow '{clamp(name)}'."
+            + (suggest(name[:MAX_NAME], offered) or " GET /v1/workflows lists them."),
+        )
+    return offered[name]
+
+
+async def _revision(
+    engine: Engine, offered: dict[str, Workflow[..., Any]], id: str, body: Resume
+) -> tuple[str, Revision]:
+    run: Run[Any] = await engine.get(id, raw=True)
+    if body.arguments is not None:
+        # New arguments are as good as a start, and a script's or a task's hold code or a prompt.
+        _workflow(offered, run.workflow)
+    budget, program = _budget(body.budget), offered.get(run.workflow)
+    return run.line, Revision(body.arguments, body.recheck, body.redo, budget, program)
+
+
+def _budget(cap: Cap | None) -> Budget | None:
+    return Budget(cap.usd, cap.tokens) if cap else None
+
+
+def _brief_run(run: Run[Any]) -> Run[Any]:
+    arguments = {k: v if len(dumps(v)) <= BRIEF_BYTES else "…" for k, v in run.arguments.items()}
+    return replace(run, output=None, arguments=arguments)

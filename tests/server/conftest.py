@@ -1,0 +1,46 @@
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+from fastapi import FastAPI
+
+from onceward import Engine
+from onceward.server import create_app, tokens, working
+from onceward.testing import ScriptedModel
+from tests.server import flows
+from tests.support.served import client, listening, reaches
+
+
+@pytest.fixture
+async def served(sqlite_url):
+    """The app mounted under a prefix, with a worker. `api` holds an operator's token."""
+    flows.PAID.clear()
+    flows.HOLD.clear()
+    model = ScriptedModel(flows.teller, price=(3, 15))
+    async with contextlib.AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        engine = await enter(Engine(sqlite_url, model=model))
+        await enter(working(engine))
+        outer = FastAPI()
+        outer.mount("/ops", create_app(engine, flows.OFFERED))
+        url = await enter(listening(outer)) + "/ops"
+
+        async def caller(role=None, scope="acme", owner="ada"):
+            secret = role and (await tokens.create(engine.scoped(scope, owner), role))[0]
+            return await enter(client(url, secret))
+
+        api = await caller("operate")
+
+        async def start(workflow, until, **arguments):
+            response = await api.post("/runs", json={"workflow": workflow, "arguments": arguments})
+            assert response.status_code == 202, response.text
+            return await reaches(api, response.json()["id"], until)
+
+        yield SimpleNamespace(
+            engine=engine.scoped("acme", "ada"),
+            model=model,
+            url=url,
+            api=api,
+            caller=caller,
+            start=start,
+        )
