@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from onceward.workflows.context import Context as Context
     from onceward.workflows.definition import Workflow as Workflow
     from onceward.workflows.definition import workflow as workflow
+    from onceward.workflows.scripts import Allow as Allow
+    from onceward.workflows.scripts import Script as Script
 
 # Loaded on first use, so that `onceward --help` does not pay for the engine.
 _HOMES = {
@@ -43,6 +45,7 @@ _HOMES = {
     "records": ("Budget", "Decision", "Event", "Failure", "Gate", "Preview", "Run", "Usage"),
     "workflows.context": ("Context",),
     "workflows.definition": ("Workflow", "workflow"),
+    "workflows.scripts": ("Allow", "Script"),
 }
 
 if not TYPE_CHECKING:

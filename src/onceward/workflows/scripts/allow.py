@@ -1,0 +1,140 @@
+"""What a host allows a script, and how another process finds the same again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import msgspec
+from msgspec import Struct
+
+from onceward.agents import definition
+from onceward.agents import tools as loaded_tools
+from onceward.agents.definition import Agent
+from onceward.agents.tools import Tool
+from onceward.errors import OncewardError, suggest
+from onceward.journal.keys import new_id
+from onceward.workflows.definition import Workflow
+from onceward.workflows.programs import loaded
+
+T = TypeVar("T")
+
+_MADE_HERE: WeakValueDictionary[str, Allow] = WeakValueDictionary()
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """For one run of a script."""
+
+    cpu_seconds: float = 10.0
+    """Time spent computing. Waiting does not count."""
+    memory_bytes: int = 128 * 2**20
+    """Its heap, and also all the data that it passes out."""
+    source_bytes: int = 64 * 2**10
+    agents: int = 1000
+    """Calls of `ctx.agent` and `ctx.workflow`."""
+    calls: int = 50_000
+    """Requests of any kind to the host, each log line and each branch included."""
+
+    def __post_init__(self) -> None:
+        for name, value in msgspec.structs.asdict(self).items():
+            if not 0 < value < math.inf:
+                raise OncewardError("script.invalid", f"{name} must be over 0, not {value}.")
+
+
+class Allow:
+    """What a script may name. With nothing listed it has the run's default model and no tools."""
+
+    def __init__(
+        self,
+        *,
+        models: Iterable[str] = (),
+        agents: Iterable[Agent[Any]] = (),
+        tools: Iterable[Tool[..., Any]] = (),
+        workflows: Iterable[Workflow[..., Any]] = (),
+        limits: Limits | None = None,
+    ) -> None:
+        self.models = _by_name(models, str, "models are words, such as 'openai:gpt-5'")
+        self.agents = _by_name(agents, Agent, "agents are Agent objects")
+        self.tools = _by_name(
+            tools, Tool, "tools are @tool functions; give a toolset to an Agent and allow that"
+        )
+        self.workflows = _by_name(workflows, Workflow, "workflows are @workflow functions")
+        self.limits = limits or Limits()
+        self._id = new_id()
+        _MADE_HERE[self._id] = self
+
+    def describe(self) -> dict[str, Any]:
+        """JSON data that `restore` takes."""
+        return {
+            "id": self._id,
+            "models": list(self.models),
+            "agents": {name: _rights(agent.tools) for name, agent in self.agents.items()},
+            "tools": _rights(self.tools.values()),
+            "workflows": {name: flow.file for name, flow in self.workflows.items()},
+            "limits": msgspec.to_builtins(self.limits),
+        }
+
+    @classmethod
+    def restore(cls, data: dict[str, Any]) -> Allow:
+        """The very object if this process made it, and otherwise what it has loaded by name."""
+        if known := _MADE_HERE.get(data["id"]):
+            return known
+        flows = {name: loaded(name, file) for name, file in data["workflows"].items()}
+        agents = {name: definition.LOADED.get(name) for name in data["agents"]}
+        tools = {name: loaded_tools.LOADED.get(name) for name in data["tools"]}
+        lacking = [f"workflow {name}" for name, flow in flows.items() if not flow]
+        lacking += [
+            f"agent {name}"
+            for name, agent in agents.items()
+            if not agent or not _within(_rights(agent.tools), data["agents"][name])
+        ]
+        lacking += [
+            f"tool {name}"
+            for name, tool in tools.items()
+            if not tool or not _within(_rights([tool]), data["tools"])
+        ]
+        if lacking:
+            raise OncewardError(
+                "workflow.not_loaded",
+                f"The script was allowed {', '.join(lacking)}, which this process has not loaded, "
+                "or has with more rights. Go on from a process that loads the same definitions.",
+            )
+        found: dict[str, Any] = {"workflows": flows, "agents": agents, "tools": tools}
+        return cls(
+            models=data["models"],
+            limits=msgspec.convert(data["limits"], Limits),
+            **{kind: items.values() for kind, items in found.items()},
+        )
+
+
+def pick(kind: str, name: Any, allowed: Mapping[str, T]) -> T:
+    if isinstance(name, str) and name in allowed:
+        return allowed[name]
+    hint = suggest(str(name)[:80], allowed) or f" Allowed: {', '.join(allowed) or 'none'}."
+    raise OncewardError("script.not_allowed", f"The {kind} {name!r:.80} is not allowed.{hint}")
+
+
+def _by_name(items: Iterable[Any], kind: type[Any], rule: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for item in [None] if isinstance(items, str) else items:
+        if not isinstance(item, kind):
+            raise OncewardError("script.invalid", f"In the lists given to Allow, {rule}.")
+        name = item if isinstance(item, str) else item.name
+        if found.setdefault(name, item) != item:
+            raise OncewardError("script.invalid", f"Allow was given two things named {name!r}.")
+    return found
+
+
+def _rights(tools: Iterable[Any]) -> dict[str, bool]:
+    """Each tool's name, with the place that it is bound to, and whether it can ask for approval."""
+    rights = {}
+    for tool in tools:
+        name, home = getattr(tool, "name", type(tool).__name__), getattr(tool, "home", None)
+        rights[f"{name}@{home.id}" if home else name] = bool(getattr(tool, "approval", False))
+    return rights
+
+
+def _within(now: dict[str, bool], then: dict[str, bool]) -> bool:
+    return all(name in then and gated >= then[name] for name, gated in now.items())

@@ -1,0 +1,108 @@
+"""`Script`: source and an allowance, as a program that any worker can find again."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from onceward.errors import OncewardError
+from onceward.journal.calls import here
+from onceward.journal.keys import digest
+from onceward.journal.runs import RunRow
+from onceward.journal.values import codec_for
+from onceward.workflows.programs import FAMILIES, Family, Invocation, Program
+from onceward.workflows.scripts.allow import Allow
+
+SCRIPT = "script:python"
+
+
+class Script(Program[Any]):
+    """Python source that runs in a sandbox. Calling it binds its `args`, and runs nothing.
+
+    Without `allow`, a new run gets an empty `Allow`, and a resume keeps what its line had.
+    """
+
+    name = SCRIPT
+
+    def __init__(self, source: str, allow: Allow | None = None) -> None:
+        if not isinstance(source, str):
+            raise OncewardError("script.invalid", "A script is text. Read the file first.")
+        self.source, self.allow = source, allow
+        try:
+            self._size = len(source.encode())
+        except UnicodeEncodeError as error:
+            raise OncewardError("script.invalid", f"The script is not Unicode: {error}.") from None
+
+    def __call__(self, **args: Any) -> Invocation[Any]:
+        return self.with_json(args)
+
+    @property
+    def code(self) -> str:
+        return digest(self.source)
+
+    def check_arguments(self, data: Any) -> dict[str, Any]:
+        if not isinstance(data, dict):
+            raise OncewardError("workflow.bad_arguments", "A script's args are a JSON object.")
+        checked: dict[str, Any] = codec_for(Any).encode(data, "The script's args")
+        return checked
+
+    def remember(self, extra: dict[str, Any]) -> dict[str, Any]:
+        allow = self._allowed(extra)
+        return extra | {"source": self.source, "allow": allow.describe()}
+
+    async def check(self) -> None:
+        """Raise `script.invalid`, with the lines, unless it parses and its types check."""
+        from onceward.workflows.scripts.sandbox import Sandbox
+
+        with contextlib.closing(Sandbox(self.source, self._allowed({}).limits)) as sandbox:
+            if error := (await asyncio.wrap_future(sandbox.check())).error:
+                raise error
+
+    async def execute(self, arguments: dict[str, Any]) -> Any:
+        from onceward.workflows.scripts.bridge import Bridge
+
+        run = here().execution.run
+        allow = self._allowed(run.extra if run.workflow == SCRIPT else {})
+        return await Bridge(self.source, allow).run(arguments)
+
+    def _allowed(self, extra: dict[str, Any]) -> Allow:
+        allow = self.allow or (Allow.restore(extra["allow"]) if "allow" in extra else Allow())
+        if self._size > (limit := allow.limits.source_bytes):
+            raise OncewardError(
+                "script.too_long",
+                f"The script has {self._size:,} bytes, and the limit is {limit:,}. "
+                "Pass its data in args.",
+            )
+        return allow
+
+
+def script_from_file(path: str | os.PathLike[str], allow: Allow | None = None) -> Script:
+    """The script in a UTF-8 file. Its runs record the path, for a later resume."""
+    try:
+        script = Script(Path(path).read_text(encoding="utf-8-sig"), allow)
+    except (OSError, UnicodeDecodeError) as error:
+        raise OncewardError(
+            "script.unreadable", f"Cannot read {os.fspath(path)} as UTF-8 text: {error}."
+        ) from None
+    script.file = os.path.realpath(path)
+    return script
+
+
+def _find(run: RunRow) -> Program[Any] | None:
+    try:
+        return Script(run.extra["source"], Allow.restore(run.extra["allow"]))
+    except OncewardError:
+        return None
+
+
+@functools.cache
+def _names() -> list[str]:
+    return [SCRIPT] if find_spec("pydantic_monty") else []
+
+
+FAMILIES["script"] = Family(_find, _names)
