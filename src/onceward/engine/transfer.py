@@ -78,7 +78,7 @@ async def _snapshot(lines: Lines, id: str) -> Unit:
 
     lease = await lines.lease(id)
     for _ in range(_SNAPSHOT_TRIES):
-        due_in = lease and (0.0 if lease.holder else lease.due_in)
+        due_in = None if lease is None else 0.0 if lease.holder else lease.due_in
         due_at = None if due_in is None else lines.host.clock.now() + due_in
         line = Line(id, due_at, lease is not None and not is_available(lease))
         unit = await _filled(lines, Unit(line, await rows_of(lines.store, lines.scope, id)))
