@@ -50,7 +50,7 @@ def test_a_resume_takes_new_arguments_a_redo_and_a_moved_file(shell):
 
 def test_a_sandboxed_script_is_read_again_by_a_resume(shell):
     pytest.importorskip("pydantic_monty")
-    (shell.folder / "script.py").write_text('await agent("one")\nawait agent("two")')
+    (shell.folder / "script.py").write_text('await ctx.agent("one")\nawait ctx.agent("two")')
     run = shell.json("run", "script.py", "--sandbox")
     shell.edit("two", "three", "script.py")
     shell("resume", run["id"])

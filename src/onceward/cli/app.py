@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
+from onceward.cli.converting import Command, Group
 from onceward.cli.options import command
 from onceward.cli.output import Output
 from onceward.cli.session import finish
@@ -31,6 +32,7 @@ Exit status: 0 done, 1 failed or refused, 2 bad syntax, 3 parked, 130 interrupte
 def build(wanted: Sequence[str] = NAMES) -> typer.Typer:
     # Rich's help formatter alone takes longer to import than `--help` may take.
     app = typer.Typer(
+        cls=Group,
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
@@ -40,7 +42,8 @@ def build(wanted: Sequence[str] = NAMES) -> typer.Typer:
     for home, names in COMMANDS.items():
         for name in (name for name in names if name in wanted):
             module = importlib.import_module(f"onceward.cli.{home}")
-            app.command(name)(command(getattr(module, name, None) or getattr(module, f"{name}_")))
+            function = getattr(module, name, None) or getattr(module, f"{name}_")
+            app.command(name, cls=Command)(command(function))
     return app
 
 

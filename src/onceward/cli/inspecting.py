@@ -53,7 +53,7 @@ async def show(
         str | None, Option(metavar="ID|LABEL", help="Print this task's transcript instead.")
     ] = None,
 ) -> None:
-    """Show a run: its status, its gates, why calls ran again, and its cost."""
+    """Show a run's status, gates, cost, and why calls ran again."""
     from onceward.cli.tally import Reasons
 
     async with session.engine(read_only=True) as engine:

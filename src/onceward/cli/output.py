@@ -57,7 +57,8 @@ class Output:
         """The real stdout."""
         self.answered = False
         if hasattr(sys.stdout, "reconfigure"):
-            sys.stdout.reconfigure(errors="backslashreplace")
+            encoding = None if sys.stdout.isatty() else "utf-8"
+            sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
         if as_json:
             self.reserve_stdout()
 

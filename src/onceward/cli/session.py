@@ -92,8 +92,9 @@ class Session:
             failure = failure_of(error)
             frames = failure.traceback if error.code == "workflow.load_failed" else ""
             self.out.error(failure.code, failure.message, frames)
-        except TyperException:
-            raise
+        except TyperException as error:
+            self.out.error("cli.usage", error.format_message())
+            return 2
         except KeyboardInterrupt:
             self._leave()
         except BrokenPipeError:
