@@ -22,6 +22,7 @@ COMMANDS = {
     "operating": ("cancel", "worker", "demo"),
     "data": ("delete", "gc", "export", "import"),
     "serve": ("serve", "token"),
+    "mcp": ("mcp",),
 }
 NAMES = [name for names in COMMANDS.values() for name in names]
 ABOUT = """Run durable multi-agent LLM workflows.

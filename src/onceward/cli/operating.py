@@ -62,15 +62,16 @@ async def worker(
 
     It serves every scope unless it is given one. SIGTERM or Ctrl-C hands its runs back.
     """
+    from onceward.agents import definition, tools
     from onceward.workflows.loading import load_file
-    from onceward.workflows.programs import WORKFLOWS, loaded_names
+    from onceward.workflows.programs import WORKFLOWS
 
     store, out = session.store(), session.out
     for file in files:
         load_file(file)
-    if not loaded_names():
+    if not (WORKFLOWS or definition.LOADED or tools.LOADED):
         raise OncewardError(
-            "workflow.not_found", f"There is no @workflow or Agent in {' or '.join(files)}."
+            "workflow.not_found", f"There is no @workflow, @tool or Agent in {' or '.join(files)}."
         )
     counts: dict[str, int] = {}
 
@@ -88,7 +89,9 @@ async def worker(
             engine.host.catalog.resolve(session.model).check()
         stop = session.drain_on_signal()
         serves = f"scope {scope!r}" if scope else "every scope"
-        out.say(f"Worker {os.getpid()} serves {serves}: {', '.join(WORKFLOWS) or 'agents'}.")
+        out.say(
+            f"Worker {os.getpid()} serves {serves}: {', '.join(WORKFLOWS) or 'agents and scripts'}."
+        )
         await engine.work(
             scope=scope,
             concurrency=concurrency,
