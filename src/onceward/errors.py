@@ -18,6 +18,10 @@ class OncewardError(Exception):
     def __str__(self) -> str:
         return f"{self.message} [{self.code}]"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # Subclasses have constructors of their own, so a copy must not go through one.
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
 
 class Denied(OncewardError):
     """A person denied the call. `reason` is what they gave."""

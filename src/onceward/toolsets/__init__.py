@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from onceward.agents.tools import Toolset as Toolset
     from onceward.toolsets.mcp import MCP as MCP
     from onceward.toolsets.shell import Shell as Shell
+    from onceward.toolsets.workflow import WorkflowTools as WorkflowTools
     from onceward.toolsets.workspace import Workspace as Workspace
     from onceward.toolsets.worktrees import Worktree as Worktree
     from onceward.toolsets.worktrees import worktree as worktree
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "MCP": "onceward.toolsets.mcp",
     "Shell": "onceward.toolsets.shell",
+    "WorkflowTools": "onceward.toolsets.workflow",
     "Workspace": "onceward.toolsets.workspace",
     "Worktree": "onceward.toolsets.worktrees",
     "worktree": "onceward.toolsets.worktrees",
