@@ -22,7 +22,10 @@ class Workload(NamedTuple):
     targets: dict[str, float]
     """By store: how many times better than the best peer."""
     peers: dict[str, str]
-    """By store, as `subject:variant`. Those after the bar were never the best, and need `--all`."""
+    """By store, as `subject:variant`. Those after the bar trail the best, and need `--all`.
+
+    A key that ends in "/slow" names the ones that lead when syncs are slow.
+    """
     once: bool = False
     """Whether `once` steps are measured too."""
     target_without_durability: float | None = None
@@ -40,6 +43,7 @@ WORKLOADS = {
         {
             "sqlite": "langgraph langgraph:graph | dbos dbos:tuned",
             "postgres": "absurd | langgraph langgraph:graph dbos",
+            "sqlite/slow": "langgraph",
         },
         once=True,
     ),
@@ -51,6 +55,7 @@ WORKLOADS = {
         {
             "sqlite": "langgraph | dbos dbos:tuned",
             "postgres": "absurd langgraph | langgraph:pool dbos",
+            "postgres/slow": "langgraph:pool",
         },
         once=True,
     ),
@@ -62,6 +67,7 @@ WORKLOADS = {
         {
             "sqlite": "langgraph | dbos dbos:tuned",
             "postgres": "absurd:tuned | absurd langgraph langgraph:pool dbos",
+            "postgres/slow": "absurd:tuned langgraph:pool",
         },
         once=True,
     ),
@@ -80,6 +86,7 @@ WORKLOADS = {
         {
             "sqlite": "langgraph langgraph:delta openai_agents | dbos:tuned pydantic_ai",
             "postgres": "langgraph langgraph:delta | dbos",
+            "sqlite/slow": "langgraph langgraph:delta",
         },
         once=True,
         target_without_durability=2,
@@ -125,7 +132,10 @@ def jobs(syncs, stores, workloads, *, peers=True, everyone=False):
                     continue
                 usual, _, others = workload.peers[store].partition("|")
                 entrants = ["onceward:idempotent"] + ["onceward:once"] * workload.once
-                entrants += usual.split() * peers + others.split() * (peers and everyone)
+                if peers and everyone:
+                    entrants += f"{usual} {others}".split()
+                elif peers:
+                    entrants += workload.peers.get(f"{store}/{sync}", usual).split()
                 for entrant in entrants:
                     subject, _, variant = entrant.partition(":")
                     yield Job(sync, store, name, subject, variant or "default")

@@ -14,6 +14,7 @@ NOTES = """\
 - The best peer is whichever variant had the best median, tuned ones included.
 - LangGraph's functional API saves results in the background, even with `durability="sync"`. Its \
 `graph` variant is the one of equal durability, and the faster of the two counts.
+- LangGraph also saves a decision in the background. Onceward commits it before the run goes on.
 - Absurd's replay compares no inputs. Onceward's checks each call's arguments, history and code.
 - Onceward compresses what it stores. The texts are made-up words with the frequencies of prose.
 - A cold start is byte-compiled, creates its store, and leaves out shutting down.
