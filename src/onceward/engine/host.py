@@ -121,6 +121,7 @@ class Host:
     def equip(self, execution: Execution) -> None:
         """Give a run its default model: a model object in hand, or else the one it recorded."""
         execution.memo.update(self.shared)
+        execution.memo[Host] = self
         word = execution.run.model or self.model_word()
         given = self.model is not None and not isinstance(self.model, str)
         execution.memo[Runtime] = Runtime(self.catalog, self.model if given else word)

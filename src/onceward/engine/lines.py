@@ -48,6 +48,7 @@ class Revision(Struct, frozen=True):
     redo: Sequence[str] = ()
     budget: Budget | None = None
     program: Program[Any] | None = None
+    extra: dict[str, Any] = {}
 
 
 class Lines:
@@ -195,7 +196,7 @@ class Lines:
             recheck_from=now if asked.recheck else source.recheck_from,
             redo_from=source.redo_from | dict.fromkeys(asked.redo, now),
             revised_at=now if revised else source.revised_at,
-            extra=program.remember(source.extra),
+            extra=program.remember(source.extra) | asked.extra,
             **_BLANK,
         )
         if asked.redo:
@@ -298,6 +299,7 @@ _BLANK: dict[str, Any] = {
     "ended_at": None,
     "wakes_at": None,
     "waiting": "",
+    "awaits": [],
     "progress": 0,
     "stalls": 0,
     "rev": 0,

@@ -8,11 +8,11 @@ from typing import Any
 
 from onceward.engine.presence import offered
 from onceward.errors import OncewardError
-from onceward.journal.gates import GATE, gate_of
+from onceward.journal.endings import open_gates
 from onceward.journal.leases import is_available
-from onceward.journal.runs import RunRow
+from onceward.journal.runs import RunRow, newest_run
 from onceward.records import Gate, Run
-from onceward.stores.protocol import Lease, Query, Store
+from onceward.stores.protocol import Lease, Store
 from onceward.workflows.programs import Program, program_of
 
 
@@ -34,8 +34,9 @@ async def views(
     for run in runs:
         gates: list[Gate] = []
         if run.status in ("running", "parked", "queued", "diverged") and run.epoch:
-            rows = await store.find(scope, Query(GATE, parent=run.line, state="open"))
-            gates = [gate for gate in map(gate_of, rows) if gate.run_id == run.id]
+            shown = (await open_gates(store, scope, run.line)).open()
+            gates = [gate for gate in shown if gate.run_id == run.id]
+        gates += await _awaited_gates(store, scope, run)
         output = run.output
         if run.status == "completed" and not raw and (typed := program or program_of(run)):
             with contextlib.suppress(ValueError, OncewardError):
@@ -63,6 +64,18 @@ async def views(
             )
         )
     return found
+
+
+async def _awaited_gates(store: Store, scope: str, run: RunRow) -> list[Gate]:
+    """The open gates of the lines that a parked run waits for, at any depth."""
+    gates: list[Gate] = []
+    lines = list(run.awaits) if run.status == "parked" else []
+    for line in lines:  # It grows.
+        gates += (await open_gates(store, scope, line)).open()
+        child = await newest_run(store, scope, line)
+        if child and child.status == "parked":
+            lines += [other for other in child.awaits if other not in lines]
+    return gates
 
 
 def _needs_worker(run: RunRow, lease: Lease | None) -> bool:

@@ -41,6 +41,8 @@ class RunRow(Struct, kw_only=True, omit_defaults=True):
     ended_at: float | None = None
     wakes_at: float | None = None
     waiting: str = ""
+    awaits: list[str] = []
+    """The other lines that it last parked waiting for."""
     file: str = ""
     cwd: str = ""
     model: str = ""

@@ -115,14 +115,14 @@ class Supervisor:
         elif self._handing_back:
             if overdue or not any(live.protected for live in owner.lives):
                 return await self._leave("queued")
-        elif self._stopping and (overdue or (owner.quiet and not self._waits_briefly())):
+        elif self._stopping and (overdue or (not self._waits_briefly() and owner.quiet)):
             return await self._leave(*self._stopping)
-        elif owner.quiet and not owner.lives:
+        elif not owner.lives and owner.quiet:
             raise OncewardError(
                 "workflow.deadlock",
                 "The workflow waits for something that nothing in it will ever provide.",
             )
-        elif owner.quiet and not self._waits_briefly():
+        elif not self._waits_briefly() and owner.quiet:
             return await self._leave("parked")
         await self._report_progress()
         return False
@@ -210,6 +210,7 @@ class Supervisor:
                 for live, (until, _) in owner.resting.items()
             }
             run.waiting = f"waiting for {' and '.join(sorted(waits))}"
+            run.awaits = sorted({getattr(live.call, "awaits", "") for live in owner.resting} - {""})
             due = _first(None if timer is None else timer - early, run.deadline)
             release = Release(None if due is None else max(due - now, 0), self.signals)
             writes += [gates.withdrawal(g) for g in gates.open() if not gates.is_awaited(g.id)]
