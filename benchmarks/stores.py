@@ -1,4 +1,4 @@
-"""What a commit costs on each SQL store, below the engine: python -m benchmarks.stores [NAME ...]"""
+"""What a commit costs on each SQL store: python -m benchmarks.stores [NAME ...]"""
 
 import asyncio
 import itertools

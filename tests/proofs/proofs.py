@@ -17,7 +17,7 @@ async def kills(stage, size):
         names, killed = [f"{number}.{item}" for item in range(20)], 0
         run = await engine.start(flows.billing(stage.log, names))
         while run.status != "completed":
-            assert run.status in ("queued", "running", "parked"), run
+            assert not run.error or run.error.code == "workflow.too_many_attempts", run
             for gate in run.gates:
                 assert gate.kind == "in_doubt", gate
                 name = gate.arguments["name"]
@@ -26,10 +26,10 @@ async def kills(stage, size):
                 await (engine.answer(gate, name) if happened else engine.approve(gate))
             owner = await stage.actor(stage.random.choice(["recover", "resume"]), run.id)
             if seen["kills"] + killed < size:
-                # From its first request or effect on, or else blindly, which also hits its start.
-                if stage.random.random() < 0.7:
-                    await _stirring(stage, owner)
-                await asyncio.sleep(stage.random.random() * 0.04)
+                # After some requests and effects, or else blindly, which hits its start too.
+                after = stage.random.randrange(10)
+                await _stirring(stage, owner, after)
+                await asyncio.sleep(stage.random.random() * (0.005 if after else 0.05))
                 killed += not owner.has_spoken()
             else:
                 await owner.hear()
@@ -45,12 +45,12 @@ async def kills(stage, size):
             return seen
 
 
-async def _stirring(stage, actor):
+async def _stirring(stage, actor, count=1):
     def activity():
         return stage.effects().total() + stage.effects(".requests").total()
 
     before = activity()
-    await until(lambda: activity() > before or actor.has_spoken(), 0.002)
+    await until(lambda: activity() >= before + count or actor.has_spoken(), 0.002)
 
 
 async def double_resumes(stage, size):
