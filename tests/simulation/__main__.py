@@ -1,6 +1,7 @@
 """python -m tests.simulation --seeds 20000"""
 
 import argparse
+import contextlib
 import sys
 import time
 import traceback
@@ -12,22 +13,24 @@ from tests.simulation.world import simulate
 
 parser = argparse.ArgumentParser(description="Check replay on generated programs and faults.")
 parser.add_argument("--seeds", type=int, default=1000)
-parser.add_argument("--first", type=int, default=0, help="with --seeds 1, prints that seed's story")
+parser.add_argument("--first", type=int, default=0, help="with --seeds 1, shows a seed's violation")
 options = parser.parse_args()
 
 ignore_litter()
-counts, violations, started = Counter(), 0, time.process_time()
-for seed in range(options.first, options.first + options.seeds):
-    try:
-        counts += simulate(seed)
-    except Violation as violation:
-        violations += 1
-        print(f"seed {seed}: {violation}", flush=True)
-        if options.seeds == 1:
-            traceback.print_exception(violation, limit=0)
+counts, done, violations = Counter(), 0, 0
+with contextlib.suppress(KeyboardInterrupt):
+    for seed in range(options.first, options.first + options.seeds):
+        try:
+            counts += simulate(seed)
+        except Violation as violation:
+            violations += 1
+            print(f"seed {seed}: {violation}", flush=True)
+            if options.seeds == 1:
+                traceback.print_exception(violation, limit=0)
+        done += 1
+        if done % 500 == 0:
+            print(f"{done} seeds so far, {violations} violations", file=sys.stderr)
 for name, count in sorted(counts.items()):
     print(f"{count:>9} {name}")
-print(
-    f"{options.seeds} seeds, {violations} violations, {time.process_time() - started:.0f} s of CPU"
-)
-sys.exit(bool(violations))
+print(f"{done} seeds, {violations} violations, {time.process_time():.0f} s of CPU")
+sys.exit(violations > 0 or done < options.seeds)

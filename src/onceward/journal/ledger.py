@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+
+from msgspec import Struct
 
 from onceward.journal.calls import Call, branch_of
 from onceward.journal.entries import FORMAT, Begin, Intent, Record, Sent, Timer, read
@@ -14,6 +17,14 @@ from onceward.stores.protocol import GAP, Entry
 
 STEP_EFFECTS = ("read", "idempotent", "once")
 RETRY = "it failed before"
+
+
+class _Reuse(Struct, eq=False):
+    seq: int
+    age: int
+    mine: bool
+    after: int
+    records: Sequence[int]
 
 
 class Ledger:
@@ -47,7 +58,8 @@ class Ledger:
 
     def _load(self, entries: Sequence[Entry]) -> None:
         records, intents, sent = self.records, dict[int, Intent](), dict[tuple[str, str], Sent]()
-        part, begin, age, mine, released = "", Begin(FORMAT, 0.0, ""), 0, False, 0
+        part, begin, age, mine = "", Begin(FORMAT, 0.0, ""), 0, False
+        reuses: dict[int, _Reuse] = {}
         for entry, kind, item in read(entries):
             if kind == GAP:
                 self.damaged = True
@@ -72,12 +84,9 @@ class Ledger:
                 if item.kind == "timer":
                     self.timers.pop(item.key, None)
             elif kind == "reused":
-                for record in filter(None, map(records.get, item.records)):
-                    released += 1
-                    record.rank = (age, item.after, released)
-                    if mine:
-                        self.own[record.key] = record
-                        self.saved += record.usage or Usage()
+                # Only a record's last reuse counts, so a long line of resumes costs little more.
+                reuse = _Reuse(entry.seq, age, mine, item.after, array("q", item.records))
+                reuses.update(dict.fromkeys(item.records, reuse))
             elif kind == "intent":
                 item.seq, item.run_id = entry.seq, part
                 intents.pop(item.repeats, None)
@@ -100,12 +109,25 @@ class Ledger:
                 begin, self.begun = item, self.begun or mine
                 self.began_at = min(self.began_at, item.created_at)
         self.lost += sent.values()
+        self._rank(reuses)
         for intent in intents.values():
             self.executions.add(intent)
             if intent.record is None:
                 self._doubts[intent.key, intent.history] = intent
                 if intent.run_id == self.run.id:
                     self.own_doubts[intent.key] = intent
+
+    def _rank(self, reuses: dict[int, _Reuse]) -> None:
+        """Place each reused record where the last run to reuse it released it."""
+        released = 0
+        for reuse in sorted(set(reuses.values()), key=lambda reuse: reuse.seq):
+            for seq in reuse.records:
+                if reuses[seq] is reuse and (record := self.records.get(seq)):
+                    released += 1
+                    record.rank = (reuse.age, reuse.after, released)
+                    if reuse.mine:
+                        self.own[record.key] = record
+                        self.saved += record.usage or Usage()
 
     def match(self, call: Call) -> Record | None:
         """The record that stands for `call`. Otherwise the call learns why none does."""
