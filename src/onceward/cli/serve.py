@@ -38,7 +38,7 @@ async def serve(
 
     engine = session.engine(owner=os_user())
     app = create_app(engine, [flow for file in files or () for flow in _workflows(file)])
-    with _listen(host, port) as listener:
+    with listen(host, port) as listener:
         name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         url = f"http://{f'[{name}]' if ':' in name else name}:{listener.getsockname()[1]}"
         async with engine, working(engine, worker=worker):
@@ -48,7 +48,7 @@ async def serve(
             lines = [f"Serving {', '.join(names) or 'no workflows'} at {url}"]
             lines += [f"Sign in (works once, within an hour): {signin}"] if signin else []
             session.out.result({"url": url, "link": signin, "workflows": names}, lines)
-            await _serve(app, listener, stop)
+            await serve_until(app, listener, stop)
 
 
 def _workflows(target: str) -> list[Workflow[..., Any]]:
@@ -60,7 +60,7 @@ def _workflows(target: str) -> list[Workflow[..., Any]]:
     return [value for value in vars(load_file(target)).values() if isinstance(value, Workflow)]
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     import socket
 
     try:
@@ -75,7 +75,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, listener.detach())
 
 
-async def _serve(app: Any, listener: socket.socket, stop: asyncio.Event) -> None:
+async def serve_until(app: Any, listener: socket.socket, stop: asyncio.Event) -> None:
     import asyncio
 
     from sse_starlette.sse import AppStatus

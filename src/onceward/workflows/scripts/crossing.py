@@ -124,7 +124,7 @@ class Errors:
             unparsed = name == "MontySyntaxError" or text.startswith("The monty syntax parser")
             code = "script.invalid" if unparsed else "script.raised"
             message = error.display("type-msg")[:MAX_TEXT]
-        frames = getattr(error, "traceback", list)()
+        frames = error.traceback() if hasattr(error, "traceback") else []
         lines = [f.line - self._shift for f in frames if f.filename == SCRIPT_FILE][-20:]
         found_error = OncewardError(code, f"line {lines[-1]}: {message}" if lines else message)
         found_error.__dict__["_onceward_frames"] = "".join(map(self._frame, lines))

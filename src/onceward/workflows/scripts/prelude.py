@@ -9,6 +9,10 @@ import asyncio as _asyncio
 TaskFailed = RuntimeError
 Denied = PermissionError
 
+# A script shares these globals, and may well call a variable `type` or `list`.
+_isinstance, _len, _list = isinstance, len, list
+_range, _str, _tuple, _type = range, str, tuple, type
+
 _OPEN_BRANCHES = 1000
 _SCHEMAS = [(str, "string"), (int, "integer"), (float, "number"), (bool, "boolean")]
 _entered = []
@@ -30,7 +34,7 @@ def _schema(shape):
 
 
 def _is_awaitable(value):
-    return type(value).__name__ in ("coroutine", "Task")
+    return _type(value).__name__ in ("coroutine", "Task")
 
 
 async def _branches(names, start, limit, return_exceptions):
@@ -52,11 +56,18 @@ async def _branches(names, start, limit, return_exceptions):
     tasks = []
 
     async def run_in_turn():
-        while len(tasks) < len(names):
-            tasks.append(_asyncio.create_task(run(len(tasks))))
+        while _len(tasks) < _len(names):
+            tasks.append(_asyncio.create_task(run(_len(tasks))))
             await _asyncio.wait([tasks[-1]])
 
-    await _asyncio.gather(*[run_in_turn() for _ in range(min(limit or _OPEN_BRANCHES, len(names)))])
+    limit = limit or _OPEN_BRANCHES
+    if _len(names) <= limit:
+        tasks.extend([_asyncio.create_task(run(index)) for index in _range(_len(names))])
+        for task in tasks:
+            if not task.done():
+                await _asyncio.wait([task])
+    else:
+        await _asyncio.gather(*[run_in_turn() for _ in _range(limit)])
     await _host("join", fork)
     if return_exceptions:
         return [task.exception() or task.result() for task in tasks]
@@ -81,12 +92,12 @@ class _Phase:
 
 class _Context:
     async def agent(self, prompt, *, output=None, **options):
-        if output is not None and output is not str:
+        if output is not None and output is not _str:
             options["output"] = _schema(output)
         return TaskResult(await _host("agent", prompt, options))
 
     async def map(self, fn, items, *, key=None, limit=None, return_exceptions=False):
-        listed = list(items)
+        listed = _list(items)
         names = listed if key is None else [key(item) for item in listed]
         return await _branches(names, lambda i: fn(listed[i]), limit, return_exceptions)
 
@@ -101,13 +112,13 @@ class _Context:
         return await self.map(through, items, **options)
 
     async def parallel(self, *branches, limit=None, return_exceptions=False):
-        listed = len(branches) == 1 and isinstance(branches[0], (list, tuple))
+        listed = _len(branches) == 1 and _isinstance(branches[0], (_list, _tuple))
         jobs = branches[0] if listed else branches
 
         def start(index):
             return jobs[index] if _is_awaitable(jobs[index]) else jobs[index]()
 
-        names = [f"#{index}" for index in range(len(jobs))]
+        names = [f"#{index}" for index in _range(_len(jobs))]
         return await _branches(names, start, limit, return_exceptions)
 
     async def tool(self, name, /, **arguments):
@@ -117,7 +128,7 @@ class _Context:
         return await _host("workflow", name, args or {}, key)
 
     async def ask(self, question, *, answer=None, timeout=None):
-        return await _host("ask", question, _schema(answer or str), timeout)
+        return await _host("ask", question, _schema(answer or _str), timeout)
 
     async def budget(self):
         return await _host("budget")
@@ -132,14 +143,14 @@ class _Context:
         return await _host("random", key)
 
     def phase(self, name):
-        return _Phase(_host("phase", str(name)))
+        return _Phase(_host("phase", _str(name)))
 
     def log(self, text):
-        _host("log", str(text))
+        _host("log", _str(text))
 
 
 def print(*values, sep=" ", **ignored):
-    _host("log", sep.join([str(value) for value in values]))
+    _host("log", sep.join([_str(value) for value in values]))
 
 
 ctx = _Context()

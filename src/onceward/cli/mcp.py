@@ -1,0 +1,75 @@
+"""`mcp`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from onceward.cli.options import amount
+from onceward.cli.session import Session, os_user
+from onceward.errors import OncewardError, require
+
+if TYPE_CHECKING:
+    from onceward.workflows.scripts import Allow
+
+
+async def mcp(
+    session: Session,
+    file: Annotated[
+        str | None,
+        Argument(metavar="[FILE.py]", help="Its workflows are served, or else its `allow`."),
+    ] = None,
+    http: Annotated[
+        bool, Option("--http", help="Serve streamable HTTP behind tokens, and not stdio.")
+    ] = False,
+    host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8421,
+    budget_usd: Annotated[
+        float | None, Option(metavar="N", callback=amount, help="A cap for each run started.")
+    ] = None,
+    budget_tokens: Annotated[
+        int | None, Option(metavar="N", min=0, help="A cap for each run started.")
+    ] = None,
+) -> None:
+    """Give an MCP client tools that run and resume scripts and workflows, with a worker."""
+    require("mcp", "mcp")
+    from onceward.cli.serve import listen, serve_until
+    from onceward.records import Budget
+    from onceward.server.background import working
+    from onceward.server.mcp import create_http_app, create_server
+
+    engine = session.engine(owner=os_user())
+    if not http:
+        session.out.reserve_stdout()
+    allow = _allowed(file)
+    capped = budget_usd is not None or budget_tokens is not None
+    server = create_server(
+        engine, allow, budget=Budget(budget_usd, budget_tokens) if capped else None
+    )
+    if not http:
+        import anyio
+        from mcp.server.stdio import stdio_server
+
+        wire = anyio.wrap_file(session.out.stream)
+        async with stdio_server(stdout=wire) as (read, write), engine, working(engine):
+            return await server.run(read, write, server.create_initialization_options())
+    with listen(host, port) as listener:
+        async with engine, working(engine):
+            stop = session.drain_on_signal()
+            url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/mcp"
+            session.out.result({"url": url}, [f"Serving MCP at {url}"])
+            await serve_until(create_http_app(engine, server), listener, stop)
+
+
+def _allowed(file: str | None) -> Allow:
+    from onceward.workflows.definition import Workflow
+    from onceward.workflows.loading import load_file
+    from onceward.workflows.scripts import Allow
+
+    names: dict[str, Any] = vars(load_file(file)) if file else {}
+    if "allow" not in names:
+        return Allow(workflows=[value for value in names.values() if isinstance(value, Workflow)])
+    if not isinstance(allow := names["allow"], Allow):
+        raise OncewardError("script.invalid", f"In {file}, `allow` must be an onceward.Allow.")
+    return allow

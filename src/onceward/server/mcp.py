@@ -1,0 +1,168 @@
+"""An MCP server that gives a client's model the workflow tools. None of them decides a gate."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import AsyncIterator
+from typing import Any
+
+import mcp.types as types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from onceward.engine import Engine
+from onceward.errors import OncewardError, suggest
+from onceward.journal.keys import new_id
+from onceward.journal.runs import RUN, run_of
+from onceward.jsontext import dumps
+from onceward.records import Budget
+from onceward.server import tokens
+from onceward.stores.protocol import Query
+from onceward.toolsets.workflow_desk import STARTERS, Caller, Desk, DeskTool, desk_tools
+from onceward.toolsets.workflow_notice import gate_summary
+from onceward.workflows.scripts import Allow
+
+WAIT_SECONDS = 45.0
+"""Clients commonly give up on a call after a minute."""
+MAX_LISTED = 50
+MAX_SEARCHED = 1000
+FOR_VIEWERS = ("read_run", "list_runs", "list_gates")
+INSTRUCTIONS = (
+    "Runs durable multi-agent workflows. A run outlives this connection. When a call comes back "
+    "with the status running, wait with read_run. When it is parked at a gate, tell the user: only "
+    "a person can decide one, with `onceward approve GATE` or in the console."
+)
+
+
+class ClientDesk(Desk):
+    def __init__(self, engine: Engine, allow: Allow, budget: Budget | None) -> None:
+        super().__init__(engine.lines, Caller(engine.owner, new_id()), allow, budget)
+        self._engine = engine
+
+    async def list_runs(self) -> Any:
+        """Your latest runs, newest first."""
+        query = Query(RUN, newest_first=True, limit=MAX_SEARCHED)
+        rows = map(run_of, await self._engine.store.find(self._engine.scope, query))
+        runs = [
+            {"run": r.id, "workflow": r.workflow, "status": r.status, "resumes": r.resumed_from}
+            for r in filter(self.may_see, rows)
+        ]
+        return {"runs": runs[:MAX_LISTED]}
+
+    async def list_gates(self) -> Any:
+        """The approvals and questions that your runs wait for. Only a person can decide them."""
+        gates = await self._engine.gates(limit=MAX_SEARCHED)
+        heads = {line: await self._lines.head(line) for line in {gate.line for gate in gates}}
+        mine = [gate for gate in gates if (head := heads[gate.line]) and self.may_see(head)]
+        return {"gates": [gate_summary(gate) for gate in mine[:MAX_LISTED]]}
+
+
+class Service:
+    def __init__(self, engine: Engine, allow: Allow, budget: Budget | None, wait: float) -> None:
+        self._engine, self._allow, self._budget, self._wait = engine, allow, budget, wait
+        lists = [DeskTool(m, effect="read") for m in (ClientDesk.list_runs, ClientDesk.list_gates)]
+        self._tools = {tool.name: tool for tool in [*desk_tools(allow), *lists]}
+        self._listing = {
+            name: _listed(name, tool.spec.description, tool.spec.parameters, tool.effect == "read")
+            for name, tool in self._tools.items()
+        }
+        for name, flow in allow.workflows.items():
+            # Any other is still there under run_workflow.
+            if name not in self._tools and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+                about = flow.__doc__ or f"Run the workflow {name}."
+                self._listing[name] = _listed(name, about, flow.signature.schema, False)
+
+    def _client(self, context: ServerRequestContext[Any]) -> tuple[Engine, bool]:
+        """The engine as this connection sees it, and whether it may change anything."""
+        if context.request is None:
+            return self._engine, True
+        token: tokens.Token = context.request.scope["onceward.token"]
+        return self._engine.scoped(token.scope, token.owner), token.allows("operate")
+
+    async def list_tools(self, context: Any, _: Any) -> types.ListToolsResult:
+        operates = self._client(context)[1]
+        tools = [tool for name, tool in self._listing.items() if operates or name in FOR_VIEWERS]
+        return types.ListToolsResult(tools=tools)
+
+    async def call_tool(self, context: Any, call: Any) -> types.CallToolResult:
+        try:
+            value = await self._call(*self._client(context), call.name, call.arguments or {})
+            text, failed = dumps(value).decode(), value.get("status") == "failed"
+        except OncewardError as error:
+            text, failed = str(error).encode(errors="replace").decode(), True
+        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=failed)
+
+    async def _call(self, engine: Engine, operates: bool, name: str, arguments: Any) -> Any:
+        if name not in self._listing:
+            hint = suggest(name[:80], self._listing)
+            raise OncewardError("tool.not_found", f"There is no tool {name!r:.80}.{hint}")
+        if not operates and name not in FOR_VIEWERS:
+            raise OncewardError("auth.forbidden", f"{name} needs a token with the role operate.")
+        if name not in self._tools:
+            name, arguments = "run_workflow", {"name": name, "args": arguments}
+        try:
+            values = self._tools[name].decode_arguments(arguments)
+        except ValueError as error:
+            raise OncewardError("tool.bad_arguments", f"{name} was not run: {error}") from None
+        desk, starts = ClientDesk(engine, self._allow, self._budget), name in STARTERS
+        waits = values.get("wait", starts)
+        if starts and waits:
+            name, values = "read_run", {"run": (await getattr(desk, name)(**values))["run"]}
+        if waits:
+            with contextlib.suppress(TimeoutError):
+                await engine.wait((await desk.newest(values["run"])).id, self._wait)
+        return await getattr(desk, name)(**values)
+
+
+def _listed(name: str, description: str, schema: dict[str, Any], reads: bool) -> types.Tool:
+    hints = types.ToolAnnotations(read_only_hint=reads)
+    return types.Tool(name=name, description=description, input_schema=schema, annotations=hints)
+
+
+def create_server(
+    engine: Engine, allow: Allow, *, budget: Budget | None = None, wait: float = WAIT_SECONDS
+) -> Server[Any]:
+    """A server for stdio, which acts as the engine's scope and owner. `budget` caps each line."""
+    service = Service(engine, allow, budget, wait)
+    return Server(
+        "onceward",
+        instructions=INSTRUCTIONS,
+        on_list_tools=service.list_tools,
+        on_call_tool=service.call_tool,
+    )
+
+
+class Guard:
+    """Lets a request through only with a token. There are no sessions, so none outlives one."""
+
+    def __init__(self, engine: Engine, server: Server[Any]) -> None:
+        self._engine = engine
+        self.manager = StreamableHTTPSessionManager(server, json_response=True, stateless=True)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, secret = Headers(scope=scope).get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and (token := await tokens.look_up(self._engine, secret)):
+            return await self.manager.handle_request(
+                {**scope, "onceward.token": token}, receive, send
+            )
+        message = "Send Authorization: Bearer TOKEN. Make one with: onceward token --role operate"
+        refusal = {"code": "auth.required", "message": message}
+        await JSONResponse(refusal, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+
+
+def create_http_app(engine: Engine, server: Server[Any]) -> Starlette:
+    """Streamable HTTP at `/mcp`. Each request's token gives its scope, owner and role."""
+    guard = Guard(engine, server)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        async with guard.manager.run():
+            yield
+
+    return Starlette(routes=[Route("/mcp", guard, methods=["POST"])], lifespan=lifespan)

@@ -1,0 +1,115 @@
+"""`WorkflowTools`: lets an agent run, read, resume and stop scripts and saved workflows."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from onceward.agents.budget import check_budget, payers
+from onceward.agents.tools import BadArguments, Tool, ToolUse
+from onceward.agents.waiting import attend, ending_of
+from onceward.engine.host import Host
+from onceward.engine.lines import Lines
+from onceward.errors import OncewardError
+from onceward.journal.calls import here
+from onceward.journal.live import LIVE, Live
+from onceward.journal.steps import Approval
+from onceward.jsontext import loads
+from onceward.records import Budget
+from onceward.toolsets.workflow_desk import STARTERS, Caller, Desk, DeskTool, desk_tools
+from onceward.workflows.scripts import Allow
+
+
+class WorkflowTools:
+    """Each run that the agent starts is a line of its own, which draws on the agent's budgets.
+
+    `budget` caps each such line too. `approval` is as for `@tool`, on starting and resuming.
+    """
+
+    def __init__(
+        self,
+        allow: Allow | None = None,
+        *,
+        budget: Budget | None = None,
+        approval: Approval = False,
+    ) -> None:
+        self.allow = allow = allow or Allow()
+        self.budget = budget and check_budget(budget)
+        # A new line knows nothing of what an earlier one did, so starting one is as unrepeatable
+        # as anything in it.
+        given = [*allow.tools.values(), *(t for a in allow.agents.values() for t in a.tools)]
+        once = allow.workflows or any(getattr(t, "effect", "once") == "once" for t in given)
+        effect = "once" if once else "idempotent"
+        tools = desk_tools(allow, RunTool, effect=effect, approval=approval)
+        self.by_name = {tool.name: tool for tool in tools}
+        for tool in tools:
+            vars(tool)["toolset"] = self
+
+    async def tools(self) -> Sequence[Tool[..., Any]]:
+        return list(self.by_name.values())
+
+
+class RunTool(DeskTool):
+    toolset: WorkflowTools
+
+    async def use(self, arguments: Any, slots: asyncio.Semaphore) -> tuple[str, bool]:
+        """Starting and waiting are two calls, since only the second may be cut short by a park."""
+        try:
+            values = self.decode_arguments(arguments)
+            call = RunUse(self, values, slots)
+        except (ValueError, OncewardError) as error:
+            raise BadArguments(str(error)) from None
+        outcome: tuple[str, bool] = await call.run()
+        if outcome[1] or self.name not in STARTERS:
+            return outcome
+        # A person's edit of the arguments is noted on a line before the result.
+        run = loads(outcome[0].rpartition("\n")[2].encode())["run"]
+        if not values.get("wait", True):
+            if self.name != "resume_run":
+                attend(run)
+            return outcome
+        execution, tools = here().execution, self.toolset.by_name
+        try:
+            return await tools["read_run"].use({"run": run, "wait": True}, slots)
+        except asyncio.CancelledError:
+            if not execution.closed:  # a real cancellation, and not a park
+                await tools["stop_run"].use({"run": run}, slots)
+            raise
+
+
+class RunUse(ToolUse):
+    awaits = ""
+    """The line whose gates stand for this call's while it is parked."""
+
+    def __init__(self, tool: RunTool, values: dict[str, Any], slots: asyncio.Semaphore) -> None:
+        super().__init__(tool, values, slots)
+        self._toolset, self._accounts = tool.toolset, payers()
+
+    def gate(self) -> Any:
+        return None if self.doubt else super().gate()
+
+    async def perform(self, live: Live) -> Any:
+        if not self.doubt:
+            return await super().perform(live)
+        # Nobody need be asked: under the same key, a second attempt finds what the first started.
+        live.intent_key, live.record.intent = self.doubt.idempotency_key, self.doubt.seq
+        if self.doubt.edited:
+            self.edit(self.doubt.edited)
+            live.record.edited = self.doubt.edited
+        return await self.execute(live)
+
+    async def attempt(self) -> Any:
+        live = LIVE.get()
+        assert live
+        owner, toolset, starts = live.owner, self._toolset, self.name in STARTERS
+        shared = [await account.share(live) for account in self._accounts] if starts else []
+        caller = Caller(owner.run.owner, live.idempotency_key, owner.run, shared)
+        desk = Desk(Lines(owner.memo[Host], owner.scope), caller, toolset.allow, toolset.budget)
+        if self.name == "read_run" and self.values.get("wait"):
+            head = await desk.newest(self.values["run"])
+            # Any other line would end without waking this one.
+            if owner.run.line in head.extra.get("wakes", ()):
+                self.awaits = head.line
+                await ending_of(live, head.line)
+        return await getattr(desk, self.name)(**self.values)
