@@ -4,9 +4,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from onceward.agents.background import Handle as Handle
+    from onceward.agents.budget import Balance as Balance
     from onceward.agents.definition import Agent as Agent
     from onceward.agents.definition import TaskFailed as TaskFailed
     from onceward.agents.definition import TaskResult as TaskResult
+    from onceward.agents.members import AgentInfo as AgentInfo
     from onceward.agents.tools import Tool as Tool
     from onceward.agents.tools import tool as tool
     from onceward.engine import Engine as Engine
@@ -34,6 +37,9 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that `onceward --help` does not pay for the engine.
 _HOMES = {
+    "agents.background": ("Handle",),
+    "agents.budget": ("Balance",),
+    "agents.members": ("AgentInfo",),
     "agents.definition": ("Agent", "TaskFailed", "TaskResult"),
     "agents.tools": ("Tool", "tool"),
     "engine": ("Engine",),

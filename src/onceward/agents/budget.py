@@ -61,7 +61,9 @@ class Purse(Struct):
     shares: dict[str, Share]
 
 
-def check_budget(budget: Any) -> Budget:
+def check_budget(budget: Any) -> Budget | None:
+    if budget is None:
+        return None
     if not isinstance(budget, Budget):
         raise OncewardError(
             "budget.invalid", f"Give a budget as Budget(usd=..., tokens=...), not {budget!r:.80}."

@@ -95,8 +95,13 @@ class Conversation:
         self.size = self._fixed = Size(0, text_bytes(agent.instructions) + hidden)
         self.say([], opening)
 
-    def follow(self, seat: Seat) -> None:
-        """Come after what the seat's session holds."""
+    def follow(self, seat: Seat, news: Sequence[Part]) -> None:
+        """Come after what the seat's session holds, and the mail that it got meanwhile."""
+        if news:
+            self.size = self._fixed
+            self.own.clear()
+            self._messages.clear()
+            self.say([], [*news, *self._opening])
         self.seat, head = seat, seat.head
         if head and head.position:
             self.hash, self._unread = digest(self.hash, head.hash), True

@@ -12,7 +12,8 @@ from onceward.agents.budget import check_budget
 from onceward.agents.tools import Toolset, Usable
 from onceward.errors import OncewardError, suggest
 from onceward.journal.calls import in_workflow
-from onceward.models.protocol import Media, Model, Settings
+from onceward.journal.values import Codec, codec_for
+from onceward.models.protocol import Media, Model, Settings, Text
 from onceward.records import Budget, Failure, Usage
 
 T = TypeVar("T")
@@ -78,6 +79,11 @@ class Agent(Generic[T_co]):
         agent._configure(options)
         return agent
 
+    @property
+    def codec(self) -> Codec:
+        """How its output is stored."""
+        return codec_for(Any if isinstance(self.output, dict) else self.output)
+
     def _configure(self, options: dict[str, Any]) -> None:
         known = {"output", *Options.__annotations__}
         for name, value in options.items():
@@ -96,8 +102,7 @@ class Agent(Generic[T_co]):
                     "agent.invalid",
                     f"{name} is a whole number from {least} up: {value!r:.80}.",
                 )
-        if self.budget is not None:
-            check_budget(self.budget)
+        check_budget(self.budget)
 
     def __repr__(self) -> str:
         return f"Agent({self.name!r})"
@@ -130,3 +135,12 @@ class TaskFailed(OncewardError):
         assert result.error
         super().__init__(result.error.code, result.error.message)
         self.result = result
+
+
+def parts_of(prompt: Prompt) -> list[Text | Media]:
+    items = prompt if isinstance(prompt, list | tuple) else [prompt]
+    if not items or not all(isinstance(item, str | Media) for item in items):
+        raise OncewardError(
+            "agent.invalid", f"A prompt is text, or a list of text and Media; got {prompt!r:.80}."
+        )
+    return [item if isinstance(item, Media) else Text(str(item)) for item in items]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from onceward.agents.budget import meter
 from onceward.agents.conversation import Conversation
-from onceward.agents.definition import Agent, Prompt, TaskFailed, TaskResult
+from onceward.agents.definition import Agent, Prompt, TaskFailed, TaskResult, parts_of
 from onceward.agents.mail import collect
 from onceward.agents.output import Output
 from onceward.agents.runtime import FRAME, Frame, runtime
@@ -23,7 +23,7 @@ from onceward.journal.ledger import RETRY
 from onceward.journal.live import Live
 from onceward.journal.thrown import failure_of
 from onceward.jsontext import loads
-from onceward.models.protocol import Media, Part, Reply, Text, ToolCall, ToolResult
+from onceward.models.protocol import Reply, Text, ToolCall, ToolResult
 from onceward.records import Failure
 
 MAX_CALLS_PER_TURN = 128
@@ -39,7 +39,7 @@ async def run_task(
     *,
     mail: bool = False,
 ) -> TaskResult[Any]:
-    """With `mail`, or a toolset that `reads_mail`, its session's mail arrives between turns."""
+    """Mail arrives between its turns if a toolset `reads_mail`, or if the prompt is `mail`."""
     place, outer, label = here(), FRAME.get(None), label or agent.name
     opening, seat = parts_of(prompt), None if session is None else Seat(session)
     tools, output = await _gather_tools(agent), Output(agent.output)
@@ -52,15 +52,15 @@ async def run_task(
     frame = outer or Frame((), session, session, 0, 0, [])
     framed = FRAME.set(replace(frame, accounts=accounts, session=session))
     entered = PLACE.set(replace(place, task=id, label=label))
-    mail = mail or any(getattr(item, "reads_mail", False) for item in agent.tools)
+    listens = mail or any(getattr(item, "reads_mail", False) for item in agent.tools)
     limit = asyncio.timeout(agent.timeout)
     try:
         try:
             async with limit:
                 if seat:
                     await seat.take()
-                    conversation.follow(seat)
-                value = await _converse(agent, conversation, output, session if mail else "")
+                    conversation.follow(seat, await collect(session) if listens > mail else ())
+                value = await _converse(agent, conversation, output, session if listens else "")
         finally:
             if seat:
                 said = History(conversation.own, conversation.wholes)
@@ -187,12 +187,3 @@ async def _gather_tools(agent: Agent[Any]) -> dict[str, Usable]:
             if tools.setdefault(tool.spec.name, tool) is not tool:
                 raise OncewardError("tool.invalid", f"Two tools are named {tool.spec.name}.")
     return tools
-
-
-def parts_of(prompt: Prompt) -> list[Part]:
-    items = prompt if isinstance(prompt, list | tuple) else [prompt]
-    if not items or not all(isinstance(item, str | Media) for item in items):
-        raise OncewardError(
-            "agent.invalid", f"A prompt is text, or a list of text and Media; got {prompt!r:.80}."
-        )
-    return [item if isinstance(item, Media) else Text(str(item)) for item in items]

@@ -13,7 +13,7 @@ from onceward.journal.entries import Record
 from onceward.journal.keys import digest, token
 from onceward.journal.live import Live
 from onceward.jsontext import dumps, loads
-from onceward.models.protocol import Media, Part, Text
+from onceward.models.protocol import Media, Text
 from onceward.stores.protocol import Put, Query, Remove, Row, Store
 
 MAIL = "mail"
@@ -50,8 +50,8 @@ async def unread(store: Store, scope: str, mailbox: str, limit: int | None) -> l
     return await store.find(scope, Query(MAIL, parent=mailbox, limit=limit))
 
 
-async def collect(mailbox: str) -> list[Part]:
-    parts: list[Part] = await Collect(mailbox).run()
+async def collect(mailbox: str) -> list[Text | Media]:
+    parts: list[Text | Media] = await Collect(mailbox).run()
     return parts
 
 

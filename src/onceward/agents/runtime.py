@@ -49,6 +49,14 @@ class Runtime(Struct, frozen=True):
             )
         return self.catalog.resolve(chosen)
 
+    def recall(self, word: str) -> str | Model:
+        """The model object in hand that has this id, or else the word."""
+        return (
+            self.model
+            if self.model and getattr(self.model, "id", "") == word
+            else self.catalog.recall(word)
+        )
+
 
 def runtime() -> Runtime:
     found: Runtime = here().execution.memo[Runtime]

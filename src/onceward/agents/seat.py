@@ -9,9 +9,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -19,16 +18,13 @@ from onceward.agents import sessions
 from onceward.agents.messages import Size, weigh
 from onceward.agents.sessions import Head, SessionRow
 from onceward.agents.transcripts import History, Transcripts
-from onceward.agents.waiting import Vigil
-from onceward.errors import OncewardError
+from onceward.agents.waiting import Vigil, query
 from onceward.journal.calls import Call, here
 from onceward.journal.entries import Record
 from onceward.journal.execution import Execution
 from onceward.journal.keys import digest, token
 from onceward.journal.live import Live
 from onceward.stores.protocol import Conflict
-
-T = TypeVar("T")
 
 
 class Table:
@@ -96,17 +92,17 @@ class Seat:
 
     async def history(self, live: Live) -> History:
         if self._history is None:
-            self._history = await _read(live, sessions.history, self.head)
+            self._history = await query(live, sessions.history, self.head)
         return self._history
 
     async def free(self, live: Live) -> SessionRow:
         """The row, once no other line holds it."""
         line, vigil = live.owner.run.line, Vigil(live)
         while True:
-            row = await _read(live, sessions.fetch, self.id)
+            row = await query(live, sessions.fetch, self.id)
             if row.deleted:
                 raise sessions.not_found(self.id, live.owner.scope)
-            if row.holder == line or not await _read(live, sessions.is_held, row):
+            if row.holder == line or not await query(live, sessions.is_held, row):
                 row.waiting = [other for other in row.waiting if other != line]
                 return row
             if line in row.waiting:
@@ -120,25 +116,8 @@ class Seat:
         """`head`, less what earlier runs of this line added and this run did not come to."""
         run = live.owner.run
         while head.position > reached and head.line == run.line and head.run != run.id:
-            head = (await _read(live, sessions.segments, head, head.first))[head.position].base
+            head = (await query(live, sessions.segments, head, head.first))[head.position].base
         return head
-
-
-async def _read(live: Live, query: Callable[..., Awaitable[T]], *arguments: Any) -> T:
-    owner = live.owner
-
-    async def attempt() -> Any:
-        try:
-            return await query(owner.store, owner.scope, *arguments)
-        except OncewardError as error:
-            if error.code.startswith("session."):  # the task's failure, not the store's
-                return error
-            raise
-
-    found: T = await owner.read(attempt)
-    if isinstance(found, Exception):
-        raise found
-    return found
 
 
 class SessionCall(Call):
@@ -198,7 +177,7 @@ class Add(SessionCall):
     async def perform(self, live: Live) -> Any:
         seat, run = self._seat, live.owner.run
         if seat.head is None:  # cut short while it waited, perhaps just as it got the lock
-            row = await _read(live, sessions.fetch, seat.id)
+            row = await query(live, sessions.fetch, seat.id)
             live.writes = row.unlock() if row.holder == run.line else []
             return None
         row = await seat.free(live)

@@ -111,6 +111,10 @@ def not_found(id: str, scope: str) -> OncewardError:
     )
 
 
+def streams_of(row: Row) -> list[str]:
+    return [stream] if (stream := _of(row).stream) else []
+
+
 def _of(row: Row) -> SessionRow:
     session = loads(row.data, SessionRow)
     session.rev = row.rev

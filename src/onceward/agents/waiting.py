@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 from onceward.errors import OncewardError, clamp
 from onceward.journal.calls import here
@@ -12,6 +14,7 @@ from onceward.journal.live import Live
 from onceward.journal.runs import RunRow, newest_run
 from onceward.records import ENDED
 
+T = TypeVar("T")
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 0.5
 CLAIM_SECONDS = 1.5
 """How long a line that is due counts as moving, so that a worker can claim it."""
@@ -37,6 +40,24 @@ def attend(line: str) -> None:
     execution = here().execution
     if scope := getattr(execution, "scope", ""):
         execution.host.call_soon(crew(execution).attend, scope, line)
+
+
+async def query(live: Live, question: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+    """`question(store, scope, *arguments)`. Only the store's own failure stops the run."""
+    owner = live.owner
+
+    async def attempt() -> Any:
+        try:
+            return await question(owner.store, owner.scope, *arguments)
+        except OncewardError as error:
+            if error.code.startswith("store."):
+                raise
+            return error
+
+    found: T = await owner.read(attempt)
+    if isinstance(found, Exception):
+        raise found
+    return found
 
 
 class Vigil:
@@ -67,6 +88,7 @@ async def ending_of(live: Live, line: str) -> RunRow:
     """Wait until a line ends. Its run must name the waiting line in `extra["wakes"]`."""
     owner, vigil = live.owner, Vigil(live)
     store, scope = owner.store, owner.scope
+    live.call.awaits = line  # type: ignore[attr-defined]
     while run := await owner.read(lambda: newest_run(store, scope, line)):
         if run.status in ENDED:
             return await owner.read(lambda: run.fill(store, scope))

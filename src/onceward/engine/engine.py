@@ -6,17 +6,20 @@ import asyncio
 import contextlib
 import copy
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from onceward.agents.definition import Agent, Prompt
+from onceward.agents.roster import Retention, RosterEntry
 from onceward.clock import Clock
 from onceward.engine import retention, transfer
+from onceward.engine.agents import Agents, install
 from onceward.engine.archive import Source
 from onceward.engine.following import follow_run, is_settled
 from onceward.engine.host import Host
 from onceward.engine.lines import Lines, Revision
 from onceward.engine.reports import report, transcript
+from onceward.engine.sessions import Sessions
 from onceward.engine.telemetry import configured_observer
 from onceward.engine.views import views
 from onceward.engine.worker import Worker
@@ -55,7 +58,8 @@ class Engine:
     """Runs workflows on a store, within one scope. Use it with `async with`.
 
     `store` and `model` default to `ONCEWARD_STORE` and `ONCEWARD_MODEL`, and then to
-    `onceward.toml`. `lease`, `append_timeout` and `park_after` are seconds.
+    `onceward.toml`. `lease`, `append_timeout` and `park_after` are seconds. `max_age` (seconds),
+    `max_entries` and `on_evicted` bound the roster of named agents.
     """
 
     def __init__(
@@ -71,6 +75,9 @@ class Engine:
         lease: float = 30.0,
         append_timeout: float = 30.0,
         park_after: float = 60.0,
+        max_age: float | None = None,
+        max_entries: int | None = None,
+        on_evicted: Callable[[RosterEntry], object] | None = None,
     ) -> None:
         config = config or load_config()
         if store is None or isinstance(store, str | os.PathLike):
@@ -79,6 +86,7 @@ class Engine:
         timing = Timing(lease, append_timeout, park_after)
         self.host = Host(store, config, model, clock or Clock(), timing)
         self.scope, self.owner = _name("scope", scope), _name("owner", owner)
+        install(self.host, Retention(max_age, max_entries, on_evicted))
         if on_event:
             self.host.observers.append(on_event)
 
@@ -108,6 +116,14 @@ class Engine:
     def lines(self) -> Lines:
         self.store  # noqa: B018
         return Lines(self.host, self.scope)
+
+    @property
+    def agents(self) -> Agents:
+        return Agents(self.lines, self.owner)
+
+    @property
+    def sessions(self) -> Sessions:
+        return Sessions(self.lines)
 
     async def run(
         self,

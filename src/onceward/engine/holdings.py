@@ -6,11 +6,19 @@ import math
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import NamedTuple
 
+from onceward.agents import sessions
+from onceward.agents.budget import PURSE, Purse
+from onceward.agents.mail import MAIL
+from onceward.agents.members import AGENT
+from onceward.agents.roster import NAME
 from onceward.journal.gates import GATE
-from onceward.journal.runs import CANCEL, RUN, run_of
+from onceward.journal.runs import CANCEL, RUN, newest_run, run_of
+from onceward.jsontext import loads
+from onceward.records import ENDED
 from onceward.stores.protocol import Query, Row, Store
 
 PAGE = 50
+FINISHED = ENDED | {"superseded"}
 
 
 class Kind(NamedTuple):
@@ -19,12 +27,24 @@ class Kind(NamedTuple):
     moves with its scope, and is never collected."""
     streams: Callable[[Row], Iterable[str]] = lambda row: ()
     """The streams that a row owns."""
+    readers: Callable[[Row], Iterable[str]] = lambda row: ()
+    """Other lines that may read a row. Its own line is not collected until they have finished."""
+
+
+def _callers(row: Row) -> list[str]:
+    extra = run_of(row).extra
+    return [*extra.get("wakes", ()), *filter(None, [extra.get("starter")])]
 
 
 KINDS: dict[str, Kind] = {
-    RUN: Kind(True, lambda row: [f"{row.key}.{field}" for field in run_of(row).spilled]),
+    RUN: Kind(True, lambda row: [f"{row.key}.{field}" for field in run_of(row).spilled], _callers),
     GATE: Kind(True),
     CANCEL: Kind(True),
+    PURSE: Kind(True, readers=lambda row: loads(row.data, Purse).shares),
+    sessions.SESSION: Kind(False, sessions.streams_of),
+    AGENT: Kind(False),
+    NAME: Kind(False),
+    MAIL: Kind(False),
 }
 """A kind that is not listed, such as a token, never leaves its store."""
 
@@ -37,6 +57,14 @@ async def rows_of(store: Store, scope: str, line: str) -> list[Row]:
     """A line's rows, each kind's oldest first."""
     kinds = [name for name, kind in KINDS.items() if kind.of_line]
     return [row for kind in kinds for row in await store.find(scope, Query(kind, parent=line))]
+
+
+async def is_needed(store: Store, scope: str, line: str, rows: Iterable[Row]) -> bool:
+    """Whether an unfinished line waits for this one's result, or spends from its budget."""
+    for reader in {x for row in rows for x in KINDS[row.kind].readers(row)} - {line}:
+        if (run := await newest_run(store, scope, reader)) and run.status not in FINISHED:
+            return True
+    return bool(await store.find(scope, Query(AGENT, parent=line, limit=1)))
 
 
 async def pages(store: Store, scope: str, kind: str) -> AsyncIterator[list[Row]]:

@@ -51,6 +51,7 @@ class Catalog:
         # An object is keyed by identity, which holds because its entry keeps it alive.
         self._bound: dict[str | int, BoundModel] = {}
         self._routes: dict[str, Route] = {}
+        self._objects: dict[str, Model] = {}
 
     def resolve(self, model: str | Model) -> BoundModel:
         """Bind a model. Nothing is sent, and no SDK is imported."""
@@ -59,6 +60,10 @@ class Catalog:
         if bound is None:
             bound = self._bound[key] = self._bind(model)
         return bound
+
+    def recall(self, word: str) -> str | Model:
+        """The newest model object that was bound under this id, or else the word."""
+        return self._objects.get(word, word)
 
     async def aclose(self) -> None:
         """Close the models made from words. A model object is its maker's to close."""
@@ -74,6 +79,7 @@ class Catalog:
             first = self._named(words[-1])
         elif isinstance(model, Model) and not isinstance(model, type):
             words, first = [model.id], self._route(model)
+            self._objects[model.id] = model
         else:
             raise OncewardError(
                 "model.unknown",

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
 
+from onceward.agents.background import Handle, send, spawn
 from onceward.agents.budget import Balance, ReadBalance
 from onceward.agents.definition import Agent, Options, Prompt, TaskResult
 from onceward.agents.loop import run_task
@@ -19,6 +20,7 @@ from onceward.journal.calls import PLACE, here
 from onceward.journal.facts import Draw, Fact, Question
 from onceward.journal.values import codec_for
 from onceward.jsontext import dumps, loads
+from onceward.models.protocol import Model
 from onceward.workflows.branches import name_of, resolved, run_branches
 from onceward.workflows.programs import Invocation, as_invocation
 
@@ -173,6 +175,21 @@ class Context:
     async def random(self, key: Any = None) -> float:
         """A random number from 0 up to 1, with `key` as for `uuid`."""
         return float(await Draw("random", _entropy.random, key).run())
+
+    async def spawn(
+        self,
+        agent: Agent[T],
+        prompt: Prompt,
+        *,
+        name: str | None = None,
+        model: str | Model | None = None,
+    ) -> Handle[T]:
+        """Start an agent in the background. It outlives this run, and can be woken by `name`."""
+        return await spawn(agent, prompt, name, model)
+
+    async def send(self, name: str | Handle[Any], text: Prompt) -> Handle[Any]:
+        """Write to an agent, by name or id. The handle's `result` is its answer."""
+        return await send(name, text)
 
     async def budget(self) -> Balance:
         """The run's limit, what its line has spent, and what is left."""

@@ -12,7 +12,6 @@ from onceward.agents.definition import Agent, Prompt
 from onceward.agents.output import Output
 from onceward.journal.keys import identifier
 from onceward.journal.runs import RunRow
-from onceward.journal.values import codec_for
 from onceward.models.protocol import Media
 from onceward.records import Budget
 from onceward.workflows.context import Context
@@ -26,7 +25,8 @@ MAX_VARIANTS = 1000
 class TaskProgram(Program[Any]):
     def __init__(self, name: str, agent: Agent[Any]) -> None:
         self.name, self._agent = name, agent
-        self._codec = codec_for(Any if isinstance(agent.output, dict) else agent.output)
+        self.model = agent.model
+        self._codec = agent.codec
         functions = (getattr(tool, "function", None) for tool in agent.tools)
         self.file = next((inspect.getfile(f) for f in functions if inspect.isfunction(f)), "")
 

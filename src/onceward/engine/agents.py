@@ -1,0 +1,248 @@
+"""`engine.agents`, and the execution of the lines that this process's runs start."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import contextlib
+import contextvars
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+import onceward.workflows.background  # noqa: F401  (every worker can revive an agent)
+from onceward.agents.definition import LOADED, Prompt, parts_of
+from onceward.agents.mail import MAIL, Letter, unread
+from onceward.agents.members import AGENT, PROGRAM, AgentInfo, Member, Members, Receipt, is_task
+from onceward.agents.roster import Caller, Retention, Roster
+from onceward.agents.sessions import unlock_all
+from onceward.agents.waiting import Crew
+from onceward.engine.following import is_settled
+from onceward.engine.host import Host
+from onceward.engine.lines import Lines, Revision
+from onceward.errors import OncewardError, clamp
+from onceward.journal.leases import is_available
+from onceward.journal.runs import RunRow, newest_run
+from onceward.records import ENDED, UNFINISHED, Failure, Run
+from onceward.stores.protocol import Conflict, Remove, Wake, Write
+from onceward.workflows.programs import program_of
+
+log = logging.getLogger("onceward")
+FIRST_PAUSE, LONGEST_PAUSE = 0.005, 0.25
+
+
+class LocalCrew(Crew):
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self.following: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self._again: set[tuple[str, str]] = set()
+
+    def attend(self, scope: str, line: str) -> None:
+        self._again.add((scope, line))
+        if (scope, line) not in self.following:
+            # An empty context, so that the line inherits nothing from the task that started it.
+            work, context = self._follow(scope, line), contextvars.Context()
+            self.following[scope, line] = asyncio.create_task(work, context=context)
+
+    async def retry(self, scope: str, line: str) -> None:
+        run = await newest_run(self._host.store, scope, line)
+        if run and run.status == "failed" and program_of(run):
+            with contextlib.suppress(OncewardError):  # someone else has just resumed it
+                await asyncio.shield(Lines(self._host, scope).resume(line, Revision()))
+
+    async def ending(self, scope: str, run: RunRow) -> Sequence[Write]:
+        store = self._host.store
+        if run.status == "cancelled":
+            self.attend(scope, run.line)
+        wakes = map(Wake, run.extra.get("wakes", ()))
+        freed = await unlock_all(store, scope, run)
+        return [*wakes, *freed, *await Members(store, scope).ending(run)]
+
+    async def _follow(self, scope: str, line: str) -> None:
+        host, key = self._host, (scope, line)
+        try:
+            while key in self._again and host.is_open and not host.closing:
+                self._again.discard(key)
+                if await self._advance(Lines(host, scope), line):
+                    self._again.add(key)
+        except OncewardError as error:
+            log.info("Line %s is left to a worker: %s", line, error)
+        finally:
+            self._again.discard(key)
+            del self.following[key]
+
+    async def _advance(self, lines: Lines, line: str) -> bool:
+        """Whether to look at the line again."""
+        host, scope = self._host, lines.scope
+        lease, run = await lines.lease(line), await newest_run(host.store, scope, line)
+        if run and run.status in ENDED:
+            await self._pass_on(lines, run)
+        if not run or not lease or run.status not in UNFINISHED:
+            return False
+        task = None
+        if not is_available(lease):
+            held = (t for t, own in host.tasks.items() if (own.scope, own.line) == (scope, line))
+            task = next(held, None)
+        elif (lease.holder or not is_settled(run, lease)) and program_of(run) and not host.closing:
+            task = await lines.recover(line)
+        if task:
+            await asyncio.wait([task])
+        return task is not None and not task.cancelled() and task.result().status != "queued"
+
+    async def _pass_on(self, lines: Lines, run: RunRow) -> None:
+        """Attend to the tasks that an ending queued or stopped."""
+        members = Members(self._host.store, lines.scope)
+        if run.status == "cancelled":
+            for child in await members.started_by(run.line):
+                if child.stopped:
+                    await lines.cancel(child.line, f"run.{run.id}")
+        member = await members.get(run.arguments["agent"]) if is_task(run) else None
+        for found in (member, member and await members.get(member.entry.parent_session)):
+            if found and found.busy and found.line != run.line:
+                self.attend(lines.scope, found.line)
+
+
+def install(host: Host, retention: Retention) -> None:
+    crew = LocalCrew(host)
+    host.shared |= {Crew: crew, Retention: retention}
+    host.endings.append(crew.ending)
+
+
+class Agents:
+    """The named agents that the engine's owner may reach. Each is given by its name or its id.
+
+    `session` also reaches the agents that were spawned under that session, whoever owns them.
+    """
+
+    def __init__(self, lines: Lines, owner: str) -> None:
+        host = self._host = lines.host
+        self._lines, self._scope, self._owner = lines, lines.scope, owner
+        self._members = Members(host.store, lines.scope)
+        self._roster = Roster(host.store, lines.scope, host.clock.now, host.shared[Retention])
+        self._crew: LocalCrew = host.shared[Crew]
+
+    async def list(
+        self, *, everyone: bool = False, limit: int | None = None, raw: bool = False
+    ) -> builtins.list[AgentInfo]:
+        """The owner's agents, or with `everyone` the whole scope's, newest first."""
+        entries = await self._roster.entries(None if everyone else self._owner, limit)
+        members = [await self._members.get(entry.agent_id) for entry in entries]
+        return [await self._info(member, raw=raw) for member in members if member]
+
+    async def poll(self, agent: Any, *, session: str = "", raw: bool = False) -> AgentInfo:
+        return await self._info(await self._find(agent, session), raw=raw)
+
+    async def origin(self, agent: Any) -> Run[None]:
+        """Its latest task in outline: the file and the directory in which to find its code."""
+        member = await self._find(agent, "")
+        line, program = member.line, PROGRAM + member.definition
+        return Run(
+            id=line,
+            line=line,
+            workflow=program,
+            status="queued",
+            output=None,
+            file=member.file,
+            cwd=member.cwd,
+        )
+
+    async def send(
+        self, agent: Any, text: Prompt, *, wait: bool = False, session: str = "", raw: bool = False
+    ) -> AgentInfo:
+        """Store a message, for any worker to deliver.
+
+        With `wait`, return when the task that answers it ends or parks, and execute that task here
+        if this process has the agent's definition. With `raw`, the output stays JSON data.
+        """
+        letter, now = Letter(parts_of(text)), self._host.clock.now
+        member = await self._change(agent, session, lambda m: self._members.send(m, letter, now()))
+        line = await self._answer(member.receipt()) if wait else ""
+        return await self._info(await self._members.get(member.id) or member, line, raw)
+
+    async def stop(self, agent: Any, *, session: str = "") -> AgentInfo:
+        """Cancel its task. It keeps its name, its history and its unread mail."""
+        failure = Failure("run.cancelled", f"Stopped by {clamp(self._owner)}.")
+        member = await self._change(agent, session, lambda m: self._members.stop(m, failure))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._host.timing.cancel_grace + 5):
+                while member.busy:
+                    await asyncio.shield(self._lines.cancel(member.line, self._owner))
+                    run = await newest_run(self._host.store, self._scope, member.line)
+                    if run is None or run.status in ENDED:
+                        break
+                    await asyncio.sleep(0.02)
+        return await self._info(await self._members.get(member.id) or member, member.line)
+
+    async def release(self, agent: Any, *, session: str = "") -> AgentInfo:
+        """Stop it, and remove it with its name and its mail. Its session stays until deleted."""
+        while True:
+            info = await self.stop(agent, session=session)
+            member = await self._find(info.id, session)
+            if member.busy and info.status not in (*ENDED, None):
+                raise OncewardError(
+                    "agent.busy", f"Agent {info.id} has not stopped yet. Try again shortly."
+                )
+            with contextlib.suppress(Conflict):
+                if not member.busy or info.status is None:
+                    await self._host.commit(self._scope, *await self._removal(member))
+                    return info
+
+    async def _removal(self, member: Member) -> builtins.list[Write]:
+        mail = await unread(self._host.store, self._scope, member.id, None)
+        return [
+            Remove(AGENT, member.id, member.rev),
+            *await self._roster.removal(member.entry),
+            *(Remove(MAIL, row.key) for row in mail),
+        ]
+
+    async def settle(self) -> builtins.list[AgentInfo]:
+        """Wait for the agents that this engine's runs set working, and give those that parked.
+
+        One that another process has taken is left to it.
+        """
+        lines: set[str] = set()
+        while tasks := {k[1]: t for k, t in self._crew.following.items() if k[0] == self._scope}:
+            lines |= tasks.keys()
+            await asyncio.wait(tasks.values())
+        parked = []
+        for line in sorted(lines):
+            run = await newest_run(self._host.store, self._scope, line)
+            waits = run and is_task(run) and run.status in ("parked", "diverged")
+            if member := run and waits and await self._members.get(run.arguments["agent"]):
+                parked.append(await self._info(member))
+        return parked
+
+    async def _find(self, agent: Any, session: str) -> Member:
+        caller = Caller(self._scope, self._owner, session)
+        return await self._members.find(self._roster, caller, getattr(agent, "id", agent))
+
+    async def _change(
+        self, agent: Any, session: str, change: Callable[[Member], Awaitable[Sequence[Write]]]
+    ) -> Member:
+        while True:
+            member = await self._find(agent, session)
+            with contextlib.suppress(Conflict):
+                if writes := await change(member):
+                    await self._host.commit(self._scope, *writes)
+                return member
+
+    async def _answer(self, receipt: Receipt) -> str:
+        store, pause = self._host.store, FIRST_PAUSE
+        while True:
+            line = await self._members.answering(receipt)
+            lease, run = await self._lines.lease(line), await newest_run(store, self._scope, line)
+            if run and not is_settled(run, lease):
+                self._crew.attend(self._scope, line)
+                await asyncio.sleep(pause)
+                pause = min(pause * 1.5, LONGEST_PAUSE)
+            elif line == await self._members.answering(receipt):
+                return line
+
+    async def _info(self, member: Member, line: str = "", raw: bool = False) -> AgentInfo:
+        info = await self._members.info(member, line)
+        if not raw and info.status == "completed" and (agent := LOADED.get(info.definition)):
+            with contextlib.suppress(ValueError, OncewardError):
+                return replace(info, output=agent.codec.decode(info.output))
+        return info
