@@ -203,6 +203,24 @@ async def test_cancelling_a_waiting_parent_stops_its_child():
         assert ((await engine.wait(child, 30)).status, model.running) == ("cancelled", 0)
 
 
+async def test_cancelling_a_parked_parent_withdraws_its_childs_gate():
+    model = Planner(call("run_script", script="await ctx.ask('Go?')"))
+    async with Engine("memory:", model=model) as engine:
+        await engine.cancel(await engine.run(planning(WorkflowTools())()))
+        assert [run.status for run in await engine.runs()] == ["cancelled"] * 2
+        assert await engine.gates() == []
+
+
+async def test_a_person_can_approve_and_edit_each_script():
+    model = Planner(call("run_script", script="1"))
+    async with Engine("memory:", model=model) as engine:
+        run = await engine.run(planning(WorkflowTools(approval=True))())
+        assert await children(engine) == []
+        await engine.approve(run.gates[0], {"script": "x = 2\nx"})
+        await engine.recover(run)
+    assert model.seen[0]["output"] == 2
+
+
 async def test_anothers_run_looks_like_none():
     @workflow
     async def private(ctx) -> None: ...

@@ -1,5 +1,4 @@
 import asyncio
-import gc
 import json
 import os
 import random
@@ -89,7 +88,8 @@ await ctx.map(one, args["items"], limit={limit})
     assert len(model.requests) == 15
 
 
-async def test_a_race_resolves_as_it_did(engine):
+@pytest.mark.parametrize("patience", [0, 5])
+async def test_a_race_resolves_as_it_did_however_long_a_turn_takes(engine, monkeypatch, patience):
     source = """\
 order = []
 async def one(item):
@@ -100,7 +100,37 @@ order
 """
     run = await engine.run(Script(source)())
     assert run.output != list(range(30))
+    monkeypatch.setattr("onceward.workflows.scripts.bridge.BRIEF_TURN", patience)
     assert (await engine.resume(run)).output == run.output
+
+
+async def test_a_recovery_midway_sends_only_what_was_in_flight(sqlite_url):
+    stuck = asyncio.Event()
+
+    async def reply(request):
+        if prompt_of(request) == "second 7" and not stuck.is_set():
+            stuck.set()
+            await asyncio.sleep(600)
+        return await echo(request)
+
+    source = """\
+order = []
+async def one(item):
+    await ctx.agent(f"first {item}")
+    order.append(item)
+    return (await ctx.agent(f"second {len(order)}")).output
+await ctx.map(one, range(20), limit=5)
+"""
+    model = ScriptedModel(reply)
+    async with Engine(sqlite_url, model=model) as engine:
+        run = await engine.start(Script(source)())
+        going = asyncio.ensure_future(engine.recover(run))
+        await stuck.wait()
+    await asyncio.gather(going, return_exceptions=True)
+    async with Engine(sqlite_url, model=model) as engine:
+        run = await engine.recover(run)
+    assert sorted(run.output) == sorted(f"SECOND {n}" for n in range(1, 21))
+    assert 41 <= len(model.requests) <= 45
 
 
 async def test_pipelines_parallels_phases_and_logs(engine):
@@ -240,19 +270,31 @@ async def test_files_as_editors_save_them(engine, tmp_path):
         script_from_file(path)
 
 
-async def test_a_worker_with_a_laxer_tool_does_not_take_the_run(engine):
-    ran = []
+def pay():
+    return "paid"
 
-    def pay():
-        ran.append(1)
 
-    allow = Allow(tools=[tool(approval=True)(pay)])
-    run = await engine.start(Script("await ctx.tool('pay')", allow)())
-    del allow
-    gc.collect()
-    tool(pay)
+def pay_as(tenant):
+    return tool(name="pay")(lambda: tenant)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "loaded", "status"),
+    [
+        (lambda: tool(pay), lambda: tool(pay), "completed"),
+        (lambda: tool(approval=True)(pay), lambda: tool(pay), "queued"),
+        (lambda: pay_as("ann"), lambda: pay_as("bob"), "queued"),
+    ],
+    ids=["the same", "without its approval", "another closure"],
+)
+async def test_a_worker_takes_a_run_only_with_the_same_rights(
+    engine, monkeypatch, allowed, loaded, status
+):
+    run = await engine.start(Script("await ctx.tool('pay')", Allow(tools=[allowed()]))())
+    monkeypatch.setattr("onceward.workflows.scripts.allow._MADE_HERE", {})
+    loaded()
     await engine.work(until_idle=True)
-    assert ((await engine.get(run)).status, ran) == ("queued", [])
+    assert (await engine.get(run)).status == status
 
 
 FLOWS = """\

@@ -13,6 +13,8 @@ from onceward.engine.host import Host
 from onceward.engine.lines import Lines
 from onceward.errors import OncewardError
 from onceward.journal.calls import here
+from onceward.journal.fingerprint import fingerprint
+from onceward.journal.keys import identifier
 from onceward.journal.live import LIVE, Live
 from onceward.journal.steps import Approval
 from onceward.jsontext import loads
@@ -36,6 +38,8 @@ class WorkflowTools:
     ) -> None:
         self.allow = allow = allow or Allow()
         self.budget = budget and check_budget(budget)
+        gate = fingerprint(approval) if callable(approval) else approval
+        self.name = "workflows-" + identifier(allow.describe(), budget, gate)
         # A new line knows nothing of what an earlier one did, so starting one is as unrepeatable
         # as anything in it.
         given = [*allow.tools.values(), *(t for a in allow.agents.values() for t in a.tools)]

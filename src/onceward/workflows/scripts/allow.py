@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
 
 import msgspec
 from msgspec import Struct
@@ -21,7 +21,10 @@ from onceward.workflows.programs import loaded
 
 T = TypeVar("T")
 
-_MADE_HERE: WeakValueDictionary[str, Allow] = WeakValueDictionary()
+MAX_KEPT = 1000
+_MADE_HERE: dict[str, Allow] = {}
+"""Those last stored with a run, since what they hold may have no name to find it by."""
+_PROCESS = new_id()
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -63,12 +66,17 @@ class Allow:
         self.workflows = _by_name(workflows, Workflow, "workflows are @workflow functions")
         self.limits = limits or Limits()
         self._id = new_id()
-        _MADE_HERE[self._id] = self
+
+    def keep(self) -> dict[str, Any]:
+        """JSON data that `restore` takes."""
+        if self.agents or self.tools or self.workflows:
+            _MADE_HERE[self._id] = _MADE_HERE.pop(self._id, self)
+            if len(_MADE_HERE) > MAX_KEPT:
+                del _MADE_HERE[next(iter(_MADE_HERE))]
+        return {"id": self._id, **self.describe()}
 
     def describe(self) -> dict[str, Any]:
-        """JSON data that `restore` takes."""
         return {
-            "id": self._id,
             "models": list(self.models),
             "agents": {name: _rights(agent.tools) for name, agent in self.agents.items()},
             "tools": _rights(self.tools.values()),
@@ -91,7 +99,7 @@ class Allow:
             if not agent or not _within(_rights(agent.tools), data["agents"][name])
         ]
         lacking += [
-            f"tool {name}"
+            f"tool {name.partition('@')[0]}"
             for name, tool in tools.items()
             if not tool or not _within(_rights([tool]), data["tools"])
         ]
@@ -128,11 +136,17 @@ def _by_name(items: Iterable[Any], kind: type[Any], rule: str) -> dict[str, Any]
 
 
 def _rights(tools: Iterable[Any]) -> dict[str, bool]:
-    """Each tool's name, with the place that it is bound to, and whether it can ask for approval."""
+    """What tells each tool from others, and whether it can ask for approval."""
     rights = {}
     for tool in tools:
-        name, home = getattr(tool, "name", type(tool).__name__), getattr(tool, "home", None)
-        rights[f"{name}@{home.id}" if home else name] = bool(getattr(tool, "approval", False))
+        name = getattr(tool, "name", type(tool).__name__)
+        function: Any = getattr(tool, "function", None)
+        if home := getattr(tool, "home", None):
+            name += f"@{home.id}"
+        elif inspect.ismethod(function) or getattr(inspect.unwrap(function), "__closure__", None):
+            # Another of the same name may have captured another tenant's things.
+            name += f"@{_PROCESS}.{id(tool)}"
+        rights[name] = bool(getattr(tool, "approval", False))
     return rights
 
 

@@ -14,7 +14,7 @@ from onceward.workflows.scripts.allow import Limits
 SCRIPT_FILE = "<python-input-1>"
 """The sandbox numbers its inputs, and the prelude is the first."""
 MAX_SCHEMA_CHARACTERS = 64 * 1024
-_BYTES_PER_VALUE = 32
+_BYTES_PER_VALUE = 64
 _SHARED = (TimeoutError, KeyError, IndexError, ValueError, TypeError, FileNotFoundError, OSError)
 _POSITION = re.compile(r"^script\.py:(\d+):\d+: ", re.MULTILINE)
 _UNBOUNDED = ("pattern", "$ref", "$dynamicRef")
@@ -32,7 +32,8 @@ class Customs:
 
     def plain(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
-        self._left -= _BYTES_PER_VALUE + (len(value) if kind is str or kind is bytes else 0)
+        size = len(value) if kind in (str, bytes) else value.bit_length() // 3 if kind is int else 0
+        self._left -= _BYTES_PER_VALUE + size
         if self._left < 0:
             raise OverLimit(
                 "script.memory", f"The script passed out over {self._limit:,} bytes of data."

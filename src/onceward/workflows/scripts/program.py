@@ -53,7 +53,7 @@ class Script(Program[Any]):
 
     def remember(self, extra: dict[str, Any]) -> dict[str, Any]:
         allow = self._allowed(extra)
-        return extra | {"source": self.source, "allow": allow.describe()}
+        return extra | {"source": self.source, "allow": allow.keep()}
 
     async def check(self) -> None:
         """Raise `script.invalid`, with the lines, unless it parses and its types check."""
@@ -66,8 +66,9 @@ class Script(Program[Any]):
     async def execute(self, arguments: dict[str, Any]) -> Any:
         from onceward.workflows.scripts.bridge import Bridge
 
-        run = here().execution.run
-        allow = self._allowed(run.extra if run.workflow == SCRIPT else {})
+        extra = here().execution.run.extra
+        # One that a workflow nests is not the run's own, and does not get its rights.
+        allow = self._allowed(extra if extra.get("source") == self.source else {})
         return await Bridge(self.source, allow).run(arguments)
 
     def _allowed(self, extra: dict[str, Any]) -> Allow:
