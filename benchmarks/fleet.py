@@ -1,7 +1,8 @@
 """What a worker costs: python -m benchmarks.fleet {latency,scale} [--store NAME] [--size N]
 
 `latency` is the time from calling `approve` in one process to the tool's start in another.
-`scale` has a worker park `size` runs of ten entries each, and compares the store before and after.
+`scale` compares a store of 1,000 parked runs with one of `size`, each of ten entries. The worker
+parks the first 1,000 and the last `EXECUTED`; those between are copies, written to the store.
 """
 
 import argparse
@@ -13,9 +14,15 @@ import time
 from contextlib import contextmanager
 
 import psutil
+from msgspec.structs import replace
 
 from benchmarks.stores import STORES, empty_store, median_seconds
 from onceward import Context, Engine, step, workflow
+from onceward.journal.gates import put_gate
+from onceward.journal.keys import new_id
+from onceward.stores.protocol import Append, Release
+
+EXECUTED = 5000
 
 
 @step(effect="read")
@@ -72,6 +79,21 @@ async def latency(engine, url, size):
     print(f"median {statistics.median(found):.1f} ms, p90 {found[len(found) * 9 // 10]:.1f} ms")
 
 
+async def copy_parked(engine, count):
+    view = await engine.run(gated(9))
+    run, journal = await engine.lines.head(view.line), await engine.store.load("default", view.line)
+
+    async def copy(id):
+        row = replace(run, id=id, line=id, created_at=time.time(), rev=0)
+        lease = await engine.lines.acquire(None, row)
+        gate = put_gate(replace(view.gates[0], id=new_id(), run_id=id, line=id), 0)
+        entries = Append(id, [replace(entry, part=id) for entry in journal])
+        await engine.host.commit("default", entries, gate, *row.put(), Release(), fence=lease)
+
+    for done in range(0, count, 1000):
+        await asyncio.gather(*(copy(new_id()) for _ in range(min(1000, count - done))))
+
+
 async def scale(engine, url, size):
     async def park(count):
         await asyncio.gather(*(engine.start(gated(9)) for _ in range(count)))
@@ -79,7 +101,7 @@ async def scale(engine, url, size):
             await asyncio.sleep(0.1)
 
     async def measure(parked):
-        (run,) = await engine.runs(status="parked", limit=1)
+        run = await engine.run(gated(9))
         probes = {
             "idle claim": lambda: engine.store.claim("probe", [gated.name], 30, 100),
             "list 20 runs": lambda: engine.runs(limit=20),
@@ -91,17 +113,16 @@ async def scale(engine, url, size):
         shown = ", ".join(f"{name} {ms:.2f} ms" for name, ms in times.items())
         print(f"{parked} parked: worker {process.memory_info().rss / 2**20:.0f} MiB, {shown}")
 
-    size = size or 100_000
-    first = min(size, 1000)
+    size = max(size or 100_000, 1000 + EXECUTED)
     with worker(url) as process:
-        await park(first)
-        await measure(first)
+        await park(1000)
+        await measure(1000)
+        await copy_parked(engine, size - 1000 - EXECUTED)
         before = sum(process.cpu_times()[:2])
-        for parked in range(first, size, 2000):
-            await park(min(2000, size - parked))
+        await park(EXECUTED)
         spent = sum(process.cpu_times()[:2]) - before
         await measure(size)
-    print(f"worker CPU per run: {spent * 1000 / max(size - first, 1):.2f} ms")
+    print(f"worker CPU per run: {spent * 1000 / EXECUTED:.2f} ms")
 
 
 async def main(benchmark, url, size):

@@ -5,11 +5,12 @@ import gc
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from onceward import Engine, step, workflow
 from onceward.engine.presence import FLEET, WORKER
 from onceward.journal.owner import Owner
-from onceward.stores.protocol import Query
+from onceward.stores.protocol import Put, Query
 from onceward.testing import FakeClock, MemoryStore
 from onceward.workflows.programs import WORKFLOWS
 from tests.support.fleet import refused, until_status, working
@@ -235,3 +236,13 @@ async def test_a_worker_keeps_nothing_of_the_runs_that_it_parks(memory):
         for run in runs:
             await until_status(engine, run, "parked")
         await until(lambda: not kept())
+
+
+async def test_a_run_that_cannot_be_read_does_not_stop_the_worker(memory, caplog):
+    job, engine = Job(), await memory.engine()
+    broken, sound = await job.start(engine, memory.scope, 2)
+    row = await engine.store.get(memory.scope, "run", broken.id)
+    await engine.host.commit(memory.scope, Put(replace(row, data=b"[]")))
+    job.go.set()
+    await engine.work(until_idle=True)
+    assert (await engine.get(sound)).status == "completed" and broken.line in caplog.text

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import AsyncIterator, Callable, Iterable
+from functools import reduce
+from operator import getitem
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from onceward.agents import sessions
 from onceward.agents.budget import PURSE, Purse
@@ -13,7 +17,7 @@ from onceward.agents.members import AGENT
 from onceward.agents.roster import NAME
 from onceward.journal.gates import GATE
 from onceward.journal.runs import CANCEL, RUN, newest_run, run_of
-from onceward.jsontext import loads
+from onceward.jsontext import dumps, loads
 from onceward.records import ENDED
 from onceward.stores.protocol import Query, Row, Store
 
@@ -29,6 +33,8 @@ class Kind(NamedTuple):
     """The streams that a row owns."""
     readers: Callable[[Row], Iterable[str]] = lambda row: ()
     """Other lines that may read a row. Its own line is not collected until they have finished."""
+    scope_at: tuple[str, ...] = ()
+    """Where a row's data names its scope, which an import rewrites."""
 
 
 def _callers(row: Row) -> list[str]:
@@ -42,8 +48,8 @@ KINDS: dict[str, Kind] = {
     CANCEL: Kind(True),
     PURSE: Kind(True, readers=lambda row: loads(row.data, Purse).shares),
     sessions.SESSION: Kind(False, sessions.streams_of),
-    AGENT: Kind(False),
-    NAME: Kind(False),
+    AGENT: Kind(False, scope_at=("entry", "scope")),
+    NAME: Kind(False, scope_at=("scope",)),
     MAIL: Kind(False),
 }
 """A kind that is not listed, such as a token, never leaves its store."""
@@ -51,6 +57,14 @@ KINDS: dict[str, Kind] = {
 
 def streams_of(rows: Iterable[Row]) -> list[str]:
     return [stream for row in rows for stream in KINDS[row.kind].streams(row)]
+
+
+def rehomed(row: Row, scope: str) -> Row:
+    if not (path := KINDS[row.kind].scope_at):
+        return row
+    data = loads(row.data)
+    reduce(getitem, path[:-1], data)[path[-1]] = scope
+    return replace(row, data=dumps(data))
 
 
 async def rows_of(store: Store, scope: str, line: str) -> list[Row]:

@@ -5,18 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import Struct
 
-from onceward.engine.holdings import lines_of, rows_of, streams_of
+from onceward.engine.holdings import FINISHED, is_needed, lines_of, rows_of, streams_of
 from onceward.engine.lines import Lines
 from onceward.errors import OncewardError
 from onceward.journal.entries import Marked, read
 from onceward.journal.leases import is_available
 from onceward.journal.runs import RUN, RunRow, run_of
 from onceward.jsontext import dumps
-from onceward.records import ENDED
 from onceward.stores.protocol import (
     Append,
     Conflict,
@@ -25,12 +24,13 @@ from onceward.stores.protocol import (
     Forget,
     Release,
     Remove,
+    Row,
     Write,
 )
 
-FINISHED = ENDED | {"superseded"}
 _PASSING = ("result", "reused", "timer", "sent", "note")
 """Every other kind of entry stays as long as its line: it dates, voids or proves something."""
+Choice = Callable[[Sequence[RunRow], Sequence[Row]], Awaitable[set[str]]]
 
 
 class Collected(Struct, frozen=True):
@@ -47,7 +47,11 @@ async def delete(lines: Lines, run: RunRow) -> int:
             f"Run {run.id} is {run.status}, and only a finished run can be deleted. "
             "Cancel it first.",
         )
-    return (await _prune(lines, run.line, lambda runs: {run.id})).entries
+
+    async def only(*_: object) -> set[str]:
+        return {run.id}
+
+    return (await _prune(lines, run.line, only)).entries
 
 
 async def collect(lines: Lines, older_than: float, dry_run: bool) -> Collected:
@@ -57,10 +61,12 @@ async def collect(lines: Lines, older_than: float, dry_run: bool) -> Collected:
         )
     cutoff = lines.host.clock.now() - older_than
 
-    def aged(runs: Sequence[RunRow]) -> set[str]:
+    async def aged(runs: Sequence[RunRow], rows: Sequence[Row]) -> set[str]:
         old = {run.id for run in runs if run.status in FINISHED and (run.ended_at or 0) <= cutoff}
         # Only a completed run has reached all that it needs of the runs before it.
-        return old if runs[-1].status == "completed" or runs[-1].id in old else set()
+        if not old or not (runs[-1].status == "completed" or runs[-1].id in old):
+            return set()
+        return set() if await is_needed(lines.store, lines.scope, runs[0].line, rows) else old
 
     runs = entries = 0
     async for page in lines_of(lines.store, lines.scope, cutoff):
@@ -70,15 +76,13 @@ async def collect(lines: Lines, older_than: float, dry_run: bool) -> Collected:
     return Collected(runs, entries)
 
 
-async def _prune(
-    lines: Lines, line: str, choose: Callable[[Sequence[RunRow]], set[str]], dry_run: bool = False
-) -> Collected:
+async def _prune(lines: Lines, line: str, choose: Choice, dry_run: bool = False) -> Collected:
     """Delete the runs that `choose` picks from a line's, which come oldest first."""
     host, store, scope = lines.host, lines.store, lines.scope
     while True:
         seen, rows = await lines.lease(line), await rows_of(store, scope, line)
         runs = [run_of(row) for row in rows if row.kind == RUN]
-        chosen = choose(runs) if runs else set()
+        chosen = await choose(runs, rows) if runs else set()
         if not (gone := [run for run in runs if run.id in chosen]):
             return Collected()
         live, whole = runs[-1].status not in FINISHED, len(gone) == len(runs)

@@ -11,7 +11,7 @@ from msgspec import Struct, msgpack
 
 from onceward.engine import archive
 from onceward.engine.archive import Header, Line, Source, Unit
-from onceward.engine.holdings import KINDS, PAGE, lines_of, pages, rows_of
+from onceward.engine.holdings import KINDS, PAGE, lines_of, pages, rehomed, rows_of
 from onceward.engine.lines import Lines
 from onceward.errors import OncewardError, clamp
 from onceward.journal.leases import is_available
@@ -95,6 +95,7 @@ async def import_(lines: Lines, source: Source, skip_existing: bool) -> Imported
     imported = Imported()
     with tempfile.TemporaryFile() as others, tempfile.TemporaryFile() as own:
         async for unit in archive.decode(source):
+            unit.rows = [rehomed(row, lines.scope) for row in unit.rows]
             check_sizes(Batch(lines.scope, [*_appends(unit), *map(Put, unit.rows)]))
             runs = sum(row.kind == RUN for row in unit.rows)
             if await _is_taken(lines, unit):

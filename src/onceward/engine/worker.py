@@ -15,7 +15,8 @@ from onceward.engine.presence import Offer, Presence
 from onceward.errors import OncewardError
 from onceward.journal.leases import is_available, new_holder, this_host
 from onceward.journal.runs import RunRow
-from onceward.stores.protocol import Conflict, Lease, LeaseLost
+from onceward.journal.writer import is_outage
+from onceward.stores.protocol import Conflict, Lease, LeaseLost, Release, Unavailable
 from onceward.workflows.programs import loaded_names
 
 log = logging.getLogger("onceward")
@@ -173,16 +174,20 @@ class Worker:
         """
         host, adopted, counts = self._host, list[Lease](), self._counts()
         running = {(x.scope, x.line, x.epoch) for x in self._runs.values()}
-        for lease in await host.store.held(this_host()):
+        # An expired lease is left to a claim, which takes it in its turn.
+        held = [x for x in await host.store.held(this_host()) if (x.due_in or 0) > 0]
+        holders = {x.holder: x for x in held}
+        idle = {
+            name for name, x in holders.items() if name.startswith(self._holder) or is_available(x)
+        }
+        for lease in held:
             if (
-                lease.topic in names
+                lease.holder in idle
+                and lease.topic in names
                 and self._scope in (None, lease.scope)
                 and (lease.scope, lease.line, lease.epoch) not in running
                 and len(adopted) < self._room()
                 and counts[lease.scope] < self._per_scope
-                # An expired lease is left to a claim, which takes it in its turn.
-                and (lease.due_in or 0) > 0
-                and (lease.holder.startswith(self._holder) or is_available(lease))
             ):
                 with contextlib.suppress(Conflict):
                     adopted.append(await Lines(host, lease.scope).grant(lease, self._holder))
@@ -191,14 +196,22 @@ class Worker:
         return bool(adopted)
 
     async def _take(self, leases: Sequence[Lease]) -> None:
+        host = self._host
+
         async def take(lease: Lease) -> None:
-            with contextlib.suppress(LeaseLost):
-                if task := await Lines(self._host, lease.scope).take(lease):
+            try:
+                if task := await Lines(host, lease.scope).take(lease):
                     self._runs[task] = lease
                     task.add_done_callback(self._done)
+            except Exception as error:
+                if isinstance(error, Unavailable | LeaseLost) or is_outage(error):
+                    raise
+                # One line that cannot be read must not stop every worker that meets it.
+                log.error("Line %s cannot be executed here: %r", lease.line, error)
+                await host.commit(lease.scope, Release(host.timing.lease), fence=lease)
 
         for error in await asyncio.gather(*map(take, leases), return_exceptions=True):
-            if error:
+            if error and not isinstance(error, LeaseLost):
                 raise error
 
     def _done(self, task: asyncio.Task[RunRow]) -> None:
