@@ -265,6 +265,9 @@ async def test_files_as_editors_save_them(engine, tmp_path):
     path = tmp_path / "script.py"
     path.write_bytes(b"\xef\xbb\xbf" + "x = 'é'\r\n\r\nx\r\n".encode())
     assert (await engine.run(script_from_file(path)())).output == "é"
+    path.write_text("\n")
+    with pytest.raises(OncewardError, match="empty"):
+        script_from_file(path)
     path.write_text("1", encoding="utf-16")
     with pytest.raises(OncewardError, match="UTF-8"):
         script_from_file(path)

@@ -32,6 +32,8 @@ class Script(Program[Any]):
     def __init__(self, source: str, allow: Allow | None = None) -> None:
         if not isinstance(source, str):
             raise OncewardError("script.invalid", "A script is text. Read the file first.")
+        if not source.strip():
+            raise OncewardError("script.invalid", "The script is empty.")
         self.source, self.allow = source, allow
         try:
             self._size = len(source.encode())
