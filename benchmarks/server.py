@@ -17,7 +17,7 @@ from pathlib import Path
 import httpx2
 
 from benchmarks.harness import child_environment
-from onceward import Context, Engine, step, tool, workflow
+from onceward import Agent, Context, Engine, step, tool, workflow
 from onceward.server import tokens
 from onceward.testing import ScriptedModel
 from tests.support.served import chromium, client, reaches, server_events
@@ -54,6 +54,15 @@ async def rounds(ctx: Context, count: int) -> None:
 @workflow
 async def shipment(ctx: Context, name: str) -> None:
     await ship(name)
+
+
+colleague = Agent("colleague")
+
+
+@workflow
+async def team(ctx: Context, size: int) -> None:
+    for n in range(size):
+        await (await ctx.spawn(colleague, "Hello", name=f"agent-{n}")).result()
 
 
 class Server:
@@ -95,10 +104,11 @@ async def serving():
 
 
 async def time_routes(size, repeats=5):
-    """Median ms of each operation, with `size` calls in a run and a tenth as many parked runs."""
+    """Median ms by route: `size` calls a run, size/10 parked runs and size/100 named agents."""
     async with serving() as (_, engine, api):
         parked = [await engine.run(rounds(1)) for _ in range(max(size // 10, repeats))]
         long, wide = await engine.run(chain(size)), await engine.run(crowd(size))
+        await engine.run(team(max(size // 100, 1)))
         times = {}
 
         async def timed(method, template, id="", body=None, **params):
@@ -109,7 +119,7 @@ async def time_routes(size, repeats=5):
             return response.raise_for_status()
 
         for n in range(repeats):
-            for path in ("/health", "/session", "/workflows", "/runs", "/gates"):
+            for path in ("/health", "/session", "/workflows", "/runs", "/gates", "/agents"):
                 await timed("GET", path)
             for path in ("", "/report", "/journal", "/events", "/transcripts/{task}"):
                 await timed("GET", "/runs/{id}" + path, wide.id)
@@ -118,9 +128,14 @@ async def time_routes(size, repeats=5):
             await reaches(api, resumed.json()["id"], "completed")
             await timed("GET", "/gates/{id}", parked[n].gates[0].id)
             await timed("POST", "/gates/{id}/answer", parked[n].gates[0].id, {"value": 1})
+            await timed("GET", "/agents/{id}", "agent-0")
+            await timed("GET", "/agents/{id}/messages", "agent-0")
+            await timed("POST", "/agents/{id}/messages", "agent-0", {"text": "Hello"})
+            await timed("POST", "/agents/{id}/stop", "agent-0")
+            run = {}
             for verdict in ("approve", "reuse", "deny", "cancel"):
                 if verdict == "reuse":
-                    run = await api.post(f"/runs/{run['id']}/resume", json={"redo": ["ship"]})  # noqa: F821
+                    run = await api.post(f"/runs/{run['id']}/resume", json={"redo": ["ship"]})
                 else:
                     body = {"workflow": "shipment", "arguments": {"name": verdict}}
                     run = await timed("POST", "/runs", body=body)
@@ -167,7 +182,7 @@ async def load_streams(streams, count=6):
     """
     async with serving() as (server, _, api):
         state = {"open": 0, "peak": 0, "answers": 0, "reconnects": 0}
-        all_open, done = asyncio.Event(), asyncio.Event()
+        all_open, done, names = asyncio.Event(), asyncio.Event(), []
 
         async def insist(method, path, body=None):
             while True:
@@ -178,8 +193,8 @@ async def load_streams(streams, count=6):
                     return response.json()
                 await asyncio.sleep(0.2)
 
-        def start(name, key, **arguments):
-            body = {"workflow": name, "arguments": arguments, "idempotency_key": key}
+        def start(flow, key, **arguments):
+            body = {"workflow": flow, "arguments": arguments, "idempotency_key": key}
             return insist("POST", "/runs", body)
 
         async def answer(gate):
@@ -221,17 +236,16 @@ async def load_streams(streams, count=6):
             return len(cursors)
 
         async def other_runs():
-            ids = []
             while not done.is_set():
-                ids.append((await start("shipment", f"s{len(ids)}", name=str(len(ids))))["id"])
-                while (run := await insist("GET", f"/runs/{ids[-1]}"))["status"] != "completed":
+                names.append(name := str(len(names)))
+                id = (await start("shipment", f"s{name}", name=name))["id"]
+                while (run := await insist("GET", f"/runs/{id}"))["status"] != "completed":
                     for gate in run["gates"]:
                         # A kill may leave a shipment in doubt; the log says whether it happened.
-                        sent = gate["kind"] == "in_doubt" and str(len(ids) - 1) in shipped()
+                        sent = gate["kind"] == "in_doubt" and name in shipped()
                         verdict, body = ("answer", {"value": None}) if sent else ("approve", {})
                         await insist("POST", f"/gates/{gate['id']}/{verdict}", body)
-                    await asyncio.sleep(0.02)
-            return len(ids)
+                    await asyncio.sleep(0.05)
 
         def shipped():
             log = Path(server.folder, "shipped.log")
@@ -246,16 +260,17 @@ async def load_streams(streams, count=6):
 
         began = time.perf_counter()
         async with asyncio.TaskGroup() as group:
-            others = group.create_task(other_runs())
+            for _ in range(1 + streams // 20):
+                group.create_task(other_runs())
             group.create_task(restart())
             events = await asyncio.gather(*(group.create_task(follow(n)) for n in range(streams)))
             done.set()
-        assert shipped() == [str(n) for n in range(others.result())]
+        assert sorted(shipped()) == sorted(names)
     return {
         "streams open at once": state["peak"],
         "stored events received, each once and in order": sum(events),
         "answers": state["answers"],
-        "other runs started and approved": others.result(),
+        "other runs started and approved": len(names),
         "reconnections": state["reconnects"],
         "seconds": time.perf_counter() - began,
     }

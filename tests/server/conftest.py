@@ -36,7 +36,14 @@ async def served(sqlite_url):
             assert response.status_code == 202, response.text
             return await reaches(api, response.json()["id"], until)
 
+        async def hire(name):
+            """An agent whose first task waits at a gate."""
+            id = (await start("hire", "completed", name=name))["output"]
+            await reaches(api, (await api.get(f"/agents/{id}")).json()["run_id"], "parked")
+            return id
+
         yield SimpleNamespace(
+            hire=hire,
             engine=engine.scoped("acme", "ada"),
             model=model,
             url=url,

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from onceward import Context, step, tool, workflow
+from onceward import Agent, Context, step, tool, workflow
 from onceward.testing import call, prompt_of, results_of
 
 PAID = []
@@ -62,4 +62,12 @@ async def unlisted(ctx: Context, n: int = 0) -> int:
     return n
 
 
-OFFERED = [payout, doubles, quiz, held]
+cashier = Agent("cashier", tools=[pay])
+
+
+@workflow
+async def hire(ctx: Context, name: str) -> str:
+    return (await ctx.spawn(cashier, "Bo", name=name)).id
+
+
+OFFERED = [payout, doubles, quiz, held, hire]

@@ -23,11 +23,11 @@ async def operations(served):
 
 async def test_every_route_checks_the_token_the_role_and_the_scope(served):
     run = await served.start("payout", "parked", to="Bo")
-    ids = {"runs": run["id"], "gates": run["gates"][0]["id"]}
+    ids = {"runs": run["id"], "gates": run["gates"][0]["id"], "agents": await served.hire("Kit")}
     nobody, stranger = await served.caller(), await served.caller("operate", scope="acme2")
     roles = {role: await served.caller(role) for role in tokens.ROLES}
     found = await operations(served)
-    assert len(found) >= 20
+    assert len(found) >= 26
     for method, template, operation in found:
         name, role = operation["operationId"], operation.get("x-role")
         if name == "health":
@@ -88,7 +88,7 @@ async def test_the_console_may_load_nothing_from_elsewhere(served):
 
 async def test_schemathesis_finds_no_server_error_and_no_untrue_schema(served, tmp_path):
     run = await served.start("payout", "parked", to="Bo")
-    ids = {"runs": run["id"], "gates": run["gates"][0]["id"]}
+    ids = {"runs": run["id"], "gates": run["gates"][0]["id"], "agents": await served.hire("Kit")}
     # Real ids take it past the 404s. The stream of a parked run would never end.
     (tmp_path / "schemathesis.toml").write_text(
         '[parameters]\n"query.until" = "now"\n"path.task" = "teller"\n'

@@ -84,6 +84,22 @@ async def test_start_watch_approve_with_edits_complete_and_resume(served, page):
     assert len(flows.PAID) == 1
 
 
+async def test_an_agent_is_messaged_and_stopped_by_its_owner_alone(served, page):
+    await served.hire("Kit")
+    colleague = await served.caller("operate", owner="grace")
+    assert (await colleague.post("/agents/kit/messages", json={"text": "Hi"})).status_code == 404
+    await page.goto(await tokens.create_link(served.engine, served.url))
+    await page.get_by_role("link", name="Agents").click()
+    await press(page, "Approve")
+    await expect(page.get_by_role("log")).to_contain_text("Done: sent 900")
+    await page.get_by_label("Message").fill(MARKUP)
+    await page.keyboard.press("Control+Enter")
+    await expect(page.get_by_role("article")).to_contain_text(MARKUP)
+    await press(page, "Stop")
+    await expect(page.locator(".roster")).to_contain_text("cancelled")
+    assert flows.PAID == [("Bo", 900)] and len(served.model.requests[-1].messages) == 5
+
+
 async def test_the_inbox_on_a_phone_by_keyboard_and_by_role(served, page):
     payout = await served.start("payout", "parked", to="Bo\u202e")
     quiz = await served.start("quiz", "parked")

@@ -14,6 +14,10 @@ async def test_streams_lose_nothing_across_a_kill_and_a_stop():
     assert found["streams open at once"] == 8 and found["reconnections"] >= 8
 
 
+async def test_the_benchmark_reaches_its_routes():
+    assert len(await benchmark.time_routes(4, repeats=1)) == 24
+
+
 async def test_tokens_are_created_listed_and_revoked_beside_a_server():
     async with benchmark.serving() as (server, _, _):
 

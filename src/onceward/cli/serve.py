@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, BadParameter, Option
 
 from onceward.cli.output import table
-from onceward.cli.session import Session, os_user
+from onceward.cli.session import Session
 from onceward.errors import OncewardError, require
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from onceward.workflows.definition import Workflow
 
 CLOSING_SECONDS = 3
+Owner = Annotated[str, Option(metavar="NAME", help="Who decides, and whose agents are reached.")]
 
 
 async def serve(
@@ -32,11 +33,12 @@ async def serve(
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8420,
     worker: Annotated[bool, Option(help="Execute runs in this process too.")] = True,
     link: Annotated[bool, Option(help="Print a link that signs one browser in.")] = True,
+    owner: Owner = "default",
 ) -> None:
     """Serve the HTTP API and the console, with a worker."""
     from onceward.server import create_app, tokens, working
 
-    engine = session.engine(owner=os_user())
+    engine = session.engine(owner=owner)
     app = create_app(engine, [flow for file in files or () for flow in _workflows(file)])
     with listen(host, port) as listener:
         name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
@@ -105,9 +107,7 @@ async def token(
         Literal["view", "approve", "operate"],
         Option(case_sensitive=False, help="view reads; approve also decides; operate does all."),
     ] = "view",
-    owner: Annotated[
-        str | None, Option(metavar="NAME", help="Whose it is. Default: the OS user.")
-    ] = None,
+    owner: Owner = "default",
     days: Annotated[float | None, Option(metavar="N", help="Expire after this many days.")] = None,
     link: Annotated[
         str | None, Option(metavar="URL", help="Make a sign-in link for the console at this URL.")
@@ -123,7 +123,7 @@ async def token(
     if listing + (revoke is not None) + (link is not None) + (days is not None) > 1:
         raise BadParameter("--list, --revoke, --link and --days do not go together.")
     out, store = session.out, session.store(read_only=listing)
-    async with session.engine(store, owner=owner or os_user()) as engine:
+    async with session.engine(store, owner=owner) as engine:
         if listing:
             found = await tokens.list_tokens(engine)
             out.result(found, table(("ID", "KIND", "OWNER", "ROLE", "EXPIRES"), map(_row, found)))

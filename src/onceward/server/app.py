@@ -16,12 +16,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from onceward.engine import Engine
 from onceward.errors import OncewardError
-from onceward.server import gates, runs, sessions
+from onceward.server import agents, gates, runs, sessions
 from onceward.server.responses import handle_errors
 from onceward.workflows.definition import Workflow
 
 MAX_BODY_BYTES = 1024 * 1024
-ROUTES = (runs.routes, gates.routes, sessions.routes)
+ROUTES = (runs.routes, gates.routes, agents.routes, sessions.routes)
 CONSOLE = Path(__file__).with_name("console")
 HEADERS = {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "

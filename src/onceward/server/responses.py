@@ -26,6 +26,8 @@ _STATUSES = {
     "workflow.journal_incompatible": 409,
     "workflow.not_loaded": 409,
     "workflow.resume_claimed": 409,
+    "mail.full": 409,
+    "mail.too_large": 413,
     "request.too_large": 413,
     "workflow.journal_oversize": 413,
     "engine.closed": 503,

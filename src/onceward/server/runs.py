@@ -7,27 +7,25 @@ from typing import Annotated, Any, Literal
 
 from fastapi import Header, Query, Request, Response
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 from sse_starlette import EventSourceResponse
 
 from onceward.engine import Engine
 from onceward.engine.lines import Revision
 from onceward.engine.reports import position
 from onceward.errors import OncewardError, clamp, suggest
-from onceward.jsontext import dumps
 from onceward.records import Budget, Event, Preview, Report, Run, Status, Turn
 from onceward.server.access import Bearer, Offered, Scoped, authenticate
+from onceward.server.brief import brief_report, brief_run
 from onceward.server.routing import Routes, parsed
-from onceward.server.streams import brief_event, frames
+from onceward.server.streams import frames
 from onceward.stores.protocol import MAX_NAME
 from onceward.workflows.definition import Workflow
 
 routes = Routes("runs")
-BRIEF_BYTES = 200
 
 Name = Annotated[str | None, Query(max_length=MAX_NAME, pattern=r"^[^\x00]*$")]
 Limit = Annotated[int, Query(ge=1, le=1000)]
-Brief = Annotated[bool, Query(description="Leave out results and long arguments.")]
+Brief = Annotated[bool, Query(description="Leave out results, long arguments and small costs.")]
 
 
 class Offer(Struct):
@@ -100,7 +98,7 @@ async def list_runs(
     runs = await engine.runs(
         status=status, workflow=workflow, line=line, before=before, limit=limit, raw=True
     )
-    return [_brief_run(run) for run in runs] if brief else runs
+    return [brief_run(run) for run in runs] if brief else runs
 
 
 @routes("GET /runs/{id}", "view")
@@ -138,7 +136,7 @@ async def cancel_run(engine: Scoped, id: str) -> Run[Any]:
 async def get_report(engine: Scoped, id: str, brief: Brief = False) -> Report:
     """Every call of a run, and its cost by agent, phase and model."""
     report = await engine.report(id)
-    return replace(report, events=list(map(brief_event, report.events))) if brief else report
+    return brief_report(report) if brief else report
 
 
 @routes("GET /runs/{id}/journal", "view")
@@ -205,8 +203,3 @@ async def _revision(
 
 def _budget(cap: Cap | None) -> Budget | None:
     return Budget(cap.usd, cap.tokens) if cap else None
-
-
-def _brief_run(run: Run[Any]) -> Run[Any]:
-    arguments = {k: v if len(dumps(v)) <= BRIEF_BYTES else "…" for k, v in run.arguments.items()}
-    return replace(run, output=None, arguments=arguments)

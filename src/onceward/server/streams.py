@@ -9,23 +9,16 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from msgspec.structs import replace
-
 from onceward.engine import Engine
 from onceward.errors import OncewardError
 from onceward.jsontext import dumps
 from onceward.records import UNFINISHED, Event, Run
+from onceward.server.brief import brief_event
 
 log = logging.getLogger("onceward")
 PARKED_POLL_SECONDS = 0.5
 RECHECK_SECONDS = 5.0
 """How long a revoked token may go on reading a stream."""
-
-
-def brief_event(event: Event) -> Event:
-    if event.type == "started" and event.kind == "model":
-        return event  # until the reply is stored, nothing else has its prompt
-    return replace(event, arguments=None, value=None, error=event.error[:300])
 
 
 async def frames(

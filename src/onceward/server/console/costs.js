@@ -3,7 +3,6 @@
 import { card, choice, draw, h } from "./dom.js";
 import { compact, dollars, tokens } from "./format.js";
 
-const MOST_BARS = 12;
 const PARTS = { paid: "live", reused: "reused", lost: "failed" };
 const GROUPS = [
   ["by_agent", "Agent"],
@@ -37,13 +36,6 @@ function chart(costs, total) {
   const rows = Object.entries(costs)
     .map(([name, cost]) => [name || "(unnamed)", parts.map((part) => measure(cost[part]))])
     .sort((a, b) => sum(b[1]) - sum(a[1]));
-  if (rows.length > MOST_BARS) {
-    const rest = rows.splice(MOST_BARS - 1);
-    rows.push([
-      `${rest.length} others`,
-      parts.map((_, i) => sum(rest.map(([, sizes]) => sizes[i]))),
-    ]);
-  }
   const longest = Math.max(...rows.map(([, sizes]) => sum(sizes))) || 1;
   const bar = (size, i) =>
     size > 0 &&

@@ -150,7 +150,9 @@ function controls(gate, asks) {
   function answering() {
     const root = gate.answer_schema ?? {};
     const schema = { ...resolve(root, root), $defs: root.$defs };
-    const answer = schema.properties ? fields(schema) : field("Answer", schema, undefined, true);
+    const single = gate.kind === "budget" ? { type: "number" } : !schema.properties && schema;
+    const name = gate.kind === "budget" ? `New limit, in ${gate.arguments.unit}` : "Answer";
+    const answer = single ? field(name, single, undefined, true) : fields(schema);
     return form(
       () => decide("answer", { value: answer.read() }),
       answer.element,

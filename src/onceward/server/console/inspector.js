@@ -94,7 +94,7 @@ function callView(run, call, open) {
     "summary",
     h("code", call.name),
     h("span.tag", { "data-tone": tone }, tone),
-    h("span.number.muted", duration(call.seconds)),
+    h("span.number.muted", duration(call.seconds ?? 0)),
   );
   return h("details.call", { ontoggle, open }, title, body);
 }

@@ -1,5 +1,6 @@
 // Signing in, the frame around every page, and the routes.
 
+import { agentsPage } from "./agents.js";
 import { get, me, refresher, request } from "./api.js";
 import { button, empty, fill, form, h, icon, toast } from "./dom.js";
 import { labelled } from "./fields.js";
@@ -11,6 +12,7 @@ const app = document.getElementById("app");
 const SECTIONS = [
   ["runs", "Runs", (view) => (view.id ? runPage(view) : runsPage(view))],
   ["inbox", "Inbox", inboxPage],
+  ["agents", "Agents", agentsPage],
 ];
 const main = h("main", { tabindex: "-1" });
 const brand = () => h(".brand", h("img", { src: "console/icon.svg", alt: "" }), "Onceward");

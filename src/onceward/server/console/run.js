@@ -33,16 +33,18 @@ export async function runPage({ root, signal, id }) {
 
   async function read() {
     // The run first: once it says that it has ended, the report is whole.
-    run = await get(`runs/${id}`);
-    [report, line] = await Promise.all([
+    const latest = await get(`runs/${id}`);
+    [run, report, line] = await Promise.all([
+      latest,
       get(`runs/${id}/report`, { brief: true }),
-      get("runs", { line: run.line, brief: true }),
+      get("runs", { line: latest.line, brief: true }),
     ]);
   }
 
   function render() {
     for (const event of report.events) {
-      if (event.type === "started" && !flying.has(event.call)) flying.set(event.call, event);
+      if (event.type === "started" && !flying.has(event.call))
+        flying.set(event.call, { text: "", ...event });
       else if (event.type === "result") flying.delete(event.call);
     }
     if (run.status !== "running") flying.clear();

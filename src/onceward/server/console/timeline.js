@@ -36,11 +36,11 @@ export function lanesOf(run, calls, flying) {
     lane.urgency = Math.max(lane.urgency, URGENCY[tone] ?? 0);
     if (call.usage && tone !== "reused") for (const k in lane.usage) lane.usage[k] += call.usage[k];
   }
-  const laneKey = (call) => call.task || `${call.phase} ${call.branch}`;
-  for (const call of calls) add(laneKey(call), call, call.at - call.seconds, call.at);
+  const laneKey = (call) => call.task || `${call.phase ?? ""} ${call.branch ?? ""}`;
+  for (const call of calls) add(laneKey(call), call, call.at - (call.seconds ?? 0), call.at);
   const gated = new Set(run.gates.map((gate) => `${gate.label} ${gate.tool}`));
   for (const call of flying) {
-    if (!gated.has(`${call.label} ${call.name}`)) add(laneKey(call), call, call.at, until);
+    if (!gated.has(`${call.label ?? ""} ${call.name}`)) add(laneKey(call), call, call.at, until);
   }
   // A gate knows its agent's label only, so it joins a lane only where that is unambiguous.
   const labelled = Map.groupBy(lanes.values(), (lane) => lane.label);
