@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from onceward import Engine, step, workflow
+from onceward import Agent, Engine, step, workflow
 from onceward.engine import holdings, transfer
 from onceward.journal import entries
 from onceward.stores.protocol import Append, Batch, Entry, Put, Query, Row
@@ -288,3 +288,39 @@ async def test_an_import_cut_short_leaves_no_half_line_and_can_be_done_again(
     assert await target.store.load("copy", lease.line) == []
     await target.import_(lines)
     assert await target.runs() == await source.runs()
+
+
+async def test_gc_keeps_an_agents_answer_until_the_run_that_asked_has_finished(memory):
+    world, engine, helper = memory.world, await memory.engine(), Agent("helper")
+
+    @workflow
+    async def asks(ctx) -> str:
+        handle = await ctx.spawn(helper, "look", name="scout")
+        await world.pay(1)
+        return (await handle.result()).output
+
+    run = await engine.run(asks())
+    await engine.work(until_idle=True)
+    assert len(await engine.runs(status="completed")) == 1
+    assert (await engine.gc(older_than=0)).runs == 0
+    await engine.approve(run.gates[0])
+    assert (await engine.recover(run)).output == "<look>"
+    assert (await engine.gc(older_than=0)).runs == 2
+
+
+async def test_a_named_agent_moves_with_its_scope_and_keeps_its_history(site):
+    world, source, helper = site.world, await site.engine(), Agent("helper")
+
+    @workflow
+    async def hires(ctx) -> None:
+        await (await ctx.spawn(helper, "first", name="scout")).result()
+
+    await source.run(hires())
+    await source.gc(older_than=0)
+    target = source.scoped(site.scope + "2")
+    await target.import_(source.export())
+    await target.agents.send("scout", "second")
+    await target.work(until_idle=True)
+    await target.agents.settle()
+    said = [message.parts[-1].text for message in world.model.requests[-1].messages]
+    assert said[:2] == ["first", "<first>"] and "second" in said[2]

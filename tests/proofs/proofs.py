@@ -171,7 +171,11 @@ async def fleet(stage, size):
             seen[trouble] += 1
             victim = stage.random.choice([x for x in workers if x is not frozen])
             if trouble == "restarts":
-                await asyncio.to_thread(stage.server.restart, crash=seen[trouble] % 2)
+                await asyncio.to_thread(stage.server.stop, crash=seen[trouble] % 2)
+                if seen[trouble] % 4 == 0:  # for longer than the lease and the append timeout
+                    seen["long outages"] += 1
+                    await asyncio.sleep(3)
+                await asyncio.to_thread(stage.server.start)
             elif trouble == "freezes":
                 if frozen:
                     frozen.wake()

@@ -112,7 +112,7 @@ async def decode(source: Source) -> AsyncIterator[Unit]:
                 if isinstance(record, Header) and record.format > FORMAT:
                     raise _newer(f"format {record.format}")
                 if isinstance(record, _End) and record.sha256 != checksum.hexdigest():
-                    raise ValueError("the checksum does not match the lines before it")
+                    raise ValueError("by its checksum, an earlier line was edited or reformatted")
                 begun, ended = True, isinstance(record, _End)
                 checksum.update(data)
                 following = _added(unit, record)

@@ -64,6 +64,8 @@ class Host:
         """The runs that this process is executing."""
         self.workers: dict[asyncio.Task[None], asyncio.Event] = {}
         """Each worker's task, and the event that stops it."""
+        self.grace_ends = 0.0
+        """On the loop's clock. Lines that a stopped worker's runs started share its grace."""
         self.endings: list[Ending] = []
         """Asked at the ending of every run, before its program is."""
         self.notices, self.resources = Notices(), Resources()
@@ -88,7 +90,8 @@ class Host:
         try:
             for stopping in self.workers.values():
                 stopping.set()
-            await self.hand_back(CLOSING_GRACE)
+            left = self.grace_ends - asyncio.get_running_loop().time()
+            await self.hand_back(max(CLOSING_GRACE, left))
             if self.workers:
                 await asyncio.wait(self.workers)
         finally:

@@ -68,6 +68,7 @@ class Worker:
         finally:
             self._stopping.set()
             self._hinted.set()
+            self._host.grace_ends = self._loop.time() + self._grace
             # A claim under way is left to finish, so that what it takes is handed back too.
             await asyncio.wait([seeking], timeout=LEAVE_SECONDS)
             for task in (seeking, *signals):
