@@ -29,7 +29,7 @@ from onceward.journal.leases import is_available
 from onceward.journal.live import Live
 from onceward.jsontext import dumps, loads
 from onceward.models.catalog import BoundModel
-from onceward.records import Budget, Gate, Usage
+from onceward.records import Budget, Decision, Gate, Usage
 from onceward.stores.protocol import Conflict, Put, Row, Wake
 
 PURSE = "purse"
@@ -98,6 +98,7 @@ class Account:
         self._others: dict[str, Share] = {}
         self._queue: deque[asyncio.Future[None]] = deque()
         self._freed: asyncio.Future[None] | None = None
+        self._signal: asyncio.Future[None] | None = None
 
     async def reserve(self, live: Live, need: Usage, model: BoundModel) -> None:
         """Requests take turns, so only the first in the queue can be waiting at a gate."""
@@ -153,12 +154,19 @@ class Account:
         self, live: Live, need: Usage, model: BoundModel
     ) -> Literal["taken", "here", "elsewhere", "short"]:
         """Take `need`, or say where a request in flight may yet free enough."""
+        line = live.owner.run.line
         async with self._lock(live):
             while True:
+                if self._shared is not False and (not self._signal or self._signal.done()):
+                    self._signal = live.owner.signal()
                 purse, rev = await self._fetch(live)
                 check_priced(self.limit, model)
                 if self._exceeded(need):
-                    break
+                    # A line must be in the purse to be woken when another raises the limit.
+                    known = purse and purse.limit == self.limit and line in purse.shares
+                    if known or not self._shared or await self._store(live, purse, rev):
+                        break
+                    continue
                 self._held += need
                 taken = False
                 try:
@@ -260,10 +268,26 @@ class Account:
             answer_schema=_answers(self.limit, unit),
             stamp=repr(owner.run.retry_from),
         )
-        decision = await live.ask(gate)
+        decision = await (self._ask_or_hear(live, gate) if self._shared else live.ask(gate))
         live.record.gate = ""
-        if decision.verdict == "deny":
+        if decision and decision.verdict == "deny":
             raise Denied(f"{state} {decision.by} declined to raise it.", decision.reason)
+
+    async def _ask_or_hear(self, live: Live, gate: Gate) -> Decision | None:
+        """Returns at any wake-up, since another line's gate may have raised the limit."""
+        gates = live.owner.gates
+        known = gates.get(gate.id)
+        if known and known.decision:
+            return known.decision
+        live.record.gate, awaited = gate.id, gates.wait(gate.id)
+        try:
+            if not known or known.state == "withdrawn":
+                await live._open(gate)
+            await live.rest(wake=self._signal)
+        finally:
+            awaited.cancel()
+            gates.leave(gate.id)
+        return None
 
 
 def _answers(limit: Budget, unit: str) -> dict[str, Any]:

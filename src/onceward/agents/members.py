@@ -144,6 +144,7 @@ class Member(Struct, kw_only=True, omit_defaults=True):
             model=self.inherited,
             extra={
                 "first": first,
+                "starter": origin.line,
                 "payers": origin.payers,
                 "depth": self.depth,
                 "hops": self.hops,

@@ -1,0 +1,166 @@
+import asyncio
+
+import pytest
+
+from onceward import Agent, Budget, OncewardError, workflow
+from onceward.models.protocol import Reply, Text
+from onceward.records import Usage
+from onceward.stores import store_from
+from onceward.testing import ScriptedModel, call, prompt_of, results_of
+from onceward.testing.crash import Crashed, CrashingStore
+from onceward.toolsets.delegation import Delegation
+
+CAP = {"max_tokens": 100}
+helper = Agent("budget-helper", settings=CAP)
+
+
+def costly(script=None):
+    """Each request costs exactly one cent: 100 tokens out, and input is free."""
+
+    async def reply(request):
+        await asyncio.sleep(0.002)
+        said = (script and script(request)) or Text("ok")
+        return Reply(tuple(said) if isinstance(said, list) else (said,), usage=Usage(1, 10, 100))
+
+    return ScriptedModel(reply, price=(0, 100))
+
+
+def delegating(count, **options):
+    def script(request):
+        if prompt_of(request).startswith("lead") and not results_of(request):
+            return [
+                call("delegate", agent=helper.name, prompt=f"part {n}", **options)
+                for n in range(count)
+            ]
+
+    return costly(script)
+
+
+@workflow
+async def spend(ctx, count: int) -> int:
+    return len(await ctx.map(lambda n: ctx.agent(f"item {n}", settings=CAP), range(count)))
+
+
+@pytest.mark.parametrize("answer", [0.3, {"usd": 0.3}])
+async def test_a_fan_out_stops_at_one_gate_and_goes_on_when_it_is_answered(engine, answer):
+    model = costly()
+    async with engine(model) as first:
+        run = await first.run(spend(30), budget=Budget(usd=0.1))
+        [gate] = run.gates
+        assert (run.status, gate.kind, len(model.requests)) == ("parked", "budget", 10)
+        for wrong in (0.05, "more", {}, {"usd": 0.01}, {"dollars": 1}, True):
+            with pytest.raises(OncewardError, match="still open"):
+                await first.answer(gate, wrong)
+        assert (await first.resume(run)).gates[0].id == gate.id
+        await first.answer(gate, answer)
+    async with engine(model) as second:
+        run = await second.resume(run)
+        assert (run.output, len(model.requests)) == (30, 30)
+        run = await second.resume(run, args={"count": 31})
+        assert run.gates[0].arguments["limit"] == 0.3
+        assert (await second.resume(run, budget=Budget(usd=1))).output == 31
+        assert await second.gates() == []
+
+
+async def test_a_denial_fails_the_calls_and_a_retry_asks_again(engine):
+    model = costly()
+    async with engine(model) as engine:
+        run = await engine.run(spend(5), budget=Budget(tokens=300))
+        await engine.deny(run.gates[0])
+        run = await engine.resume(run)
+        assert (run.status, run.error.code) == ("failed", "gate.denied")
+        run = await engine.resume(run)
+        assert len(model.requests) == 2
+        await engine.answer(run.gates[0], 10_000)
+        assert (await engine.resume(run)).output == 5 == len(model.requests)
+
+
+async def test_the_default_output_cap_is_reserved(engine):
+    model = costly()
+    async with engine(model) as engine:
+        run = await engine.task("hi", budget=Budget(tokens=15_000))
+    assert run.gates[0].arguments["needed"] > 16_000 and not model.requests
+
+
+async def test_dollars_are_refused_for_a_model_with_no_price(engine):
+    model = ScriptedModel(["never"])
+
+    @workflow
+    async def unpriced(ctx):
+        await ctx.agent("hi", model=model)
+
+    async with engine(costly()) as priced:
+        run = await priced.run(unpriced(), budget=Budget(usd=1))
+    assert run.error.code == "budget.unpriced"
+    async with engine(model) as engine:
+        with pytest.raises(OncewardError, match=r"budget\.unpriced"):
+            await engine.run(spend(1), budget=Budget(usd=1))
+    assert not model.requests
+
+
+@pytest.mark.parametrize(
+    "budget", [5, Budget(usd=-1), Budget(usd=float("nan")), Budget(tokens=1.5)]
+)
+async def test_a_budget_that_is_no_amount_is_refused(engine, budget):
+    with pytest.raises(OncewardError, match=r"budget\.invalid"):
+        Agent("", budget=budget)
+    async with engine(costly()) as engine:
+        with pytest.raises(OncewardError, match=r"budget\.invalid"):
+            await engine.start(spend(1), budget=budget)
+
+
+async def test_a_request_lost_in_a_crash_counts(engine, sqlite_url):
+    model = costly()
+
+    @workflow
+    async def two(ctx) -> float:
+        await ctx.agent("a", settings=CAP, label="a")
+        return (await ctx.budget()).usd
+
+    async with engine(model, CrashingStore(store_from(sqlite_url), "a")) as engine:
+        with pytest.raises(Crashed):
+            await engine.run(two(), budget=Budget(usd=0.015))
+        run = await engine.recover((await engine.runs())[0])
+        assert run.gates[0].kind == "budget" and len(model.requests) == 1
+        assert (await engine.report(run)).total.lost.usd == pytest.approx(0.01)
+        await engine.answer(run.gates[0], 0.05)
+        run = await engine.recover(run)
+        assert run.output == pytest.approx(0.03)
+        assert (await engine.resume(run, budget=Budget(usd=9))).output == run.output
+
+
+async def test_an_agents_budget_covers_its_delegates_and_leaves_others_alone(engine):
+    model = delegating(10)
+
+    @workflow
+    async def both(ctx):
+        options = {"tools": [Delegation(helper)], "settings": CAP, "budget": Budget(usd=0.05)}
+        await ctx.parallel(ctx.agent("lead", **options), spend(7))
+
+    async with engine(model) as engine:
+        run = await engine.run(both())
+        assert len(run.gates) == 1 and len(model.requests) == 5 + 7
+        run = await engine.resume(run)
+        assert len(model.requests) == 5 + 7
+        await engine.answer(run.gates[0], 0.12)
+        assert (await engine.resume(run)).status == "completed"
+        assert len(model.requests) == 12 + 7
+
+
+async def test_background_agents_spend_from_their_spawners_budget(engine, store_url):
+    model = costly()
+
+    @workflow
+    async def team(ctx) -> float:
+        handles = await ctx.map(lambda n: ctx.spawn(helper, f"part {n}"), range(12))
+        await asyncio.gather(*(handle.result() for handle in handles))
+        return (await ctx.budget()).spent.usd
+
+    async with engine(model, store_url) as engine:
+        run = await engine.run(team(), budget=Budget(usd=0.05))
+        await engine.agents.settle()
+        assert run.status == "parked" and len(model.requests) == 5
+        await engine.answer((await engine.gates())[0], 0.12)
+        await engine.work(until_idle=True)
+        assert (await engine.get(run)).output == pytest.approx(0.12)
+        assert len(model.requests) == 12 and await engine.gates() == []
