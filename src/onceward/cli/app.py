@@ -19,6 +19,7 @@ COMMANDS = {
     "running": ("run", "resume"),
     "inspecting": ("runs", "show"),
     "deciding": ("gates", "approve", "deny", "answer", "reuse"),
+    "agents": ("agents", "send"),
     "operating": ("cancel", "worker", "demo"),
     "data": ("delete", "gc", "export", "import"),
     "serve": ("serve", "token"),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from onceward.cli import wording
+from onceward.cli.agents import state_lines
 from onceward.cli.options import RunId, amount, read_arguments
 from onceward.cli.origin import load_program, newest_run, return_to
 from onceward.cli.output import fields_of
@@ -130,6 +131,7 @@ async def _execute(
         session.on_interrupt = interrupted
         async with session.engine(store, on_event=progress) as engine:
             ended: Run[Any] = await engine.get((await begin(engine)).id, raw=True)
+            parked = await engine.agents.settle()
     reasons = progress.tally.reasons
     printed = ended.status == "completed" and ended.output is not None
     out.result(
@@ -139,6 +141,7 @@ async def _execute(
     if reasons:
         out.say("Ran live, because:", *wording.reason_lines(reasons))
     out.say(*wording.status_lines(session, ended))
+    out.say(*(line for agent in parked for line in state_lines(session, agent)))
     return ended
 
 

@@ -9,6 +9,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
+from onceward.agents.budget import check_budget, check_priced
 from onceward.agents.definition import Agent, Prompt
 from onceward.agents.roster import Retention, RosterEntry
 from onceward.clock import Clock
@@ -137,6 +138,9 @@ class Engine:
         lines, program = self.lines, as_invocation(invocation).program
         if model := self.host.model or self.host.config.model:
             self.host.catalog.resolve(model).check()
+        model = getattr(program, "model", None) or model
+        if (budget := check_budget(budget)) and model:
+            check_priced(budget, self.host.catalog.resolve(model))
         run = lines.new_run(invocation, self.owner, budget, timeout, idempotency_key)
         keyed = idempotency_key is not None
         begun = await asyncio.shield(lines.create(run, keyed, lambda: lines.begin(run, program)))
@@ -154,6 +158,7 @@ class Engine:
     ) -> Run[T]:
         """Commit a run for any worker to execute, and return at once."""
         lines = self.lines
+        check_budget(budget)
         run = lines.new_run(as_invocation(invocation), self.owner, budget, timeout, idempotency_key)
         if run.model:
             self.host.catalog.resolve(self.host.model or run.model)
@@ -174,9 +179,9 @@ class Engine:
     async def task(self, first: Any, second: Any = None, /, **options: Any) -> Run[Any]: ...
     async def task(self, first: Any, second: Any = None, /, **options: Any) -> Run[Any]:
         """Run one agent, with the options of `ctx.agent`. The run's output is the agent's."""
-        key = options.pop("idempotency_key", None)
+        key, budget = options.pop("idempotency_key", None), options.pop("budget", None)
         invocation = task_invocation(*split_task(first, second, options))
-        return await self.run(invocation, idempotency_key=key)
+        return await self.run(invocation, budget=budget, idempotency_key=key)
 
     @overload
     async def resume(
@@ -219,6 +224,7 @@ class Engine:
         loaded workflow of the run's name.
         """
         labels = [redo] if isinstance(redo, str) else list(redo)
+        check_budget(budget)
         revision = Revision(args, recheck, labels, budget, workflow)
         line = (await self._row(run)).line
         if self.host.model:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from onceward.agents.tools import Toolset as Toolset
+    from onceward.toolsets.delegation import Delegation as Delegation
     from onceward.toolsets.mcp import MCP as MCP
     from onceward.toolsets.shell import Shell as Shell
     from onceward.toolsets.workflow import WorkflowTools as WorkflowTools
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that one toolset does not pay for another's imports.
 _HOMES = {
+    "Delegation": "onceward.toolsets.delegation",
     "MCP": "onceward.toolsets.mcp",
     "Shell": "onceward.toolsets.shell",
     "WorkflowTools": "onceward.toolsets.workflow",
