@@ -167,6 +167,12 @@ class Results:
         return int(any("error" in row for row in self.rows))
 
 
+def run(main):
+    # SIGTERM unwinds too, so that no server or child is left behind.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    sys.exit(main())
+
+
 def progress(text):
     print(text, file=sys.stderr, flush=True)
 

@@ -23,6 +23,7 @@ NOTES = f"""\
 - Each figure is from one run, on SQLite unless the case says otherwise. Growth is the larger \
 size's time per unit over the smaller's, so 1 is linear, and up to {NOISE} passes as noise.
 - Memory is the process's peak, with the case's set-up. With several workers it is the largest's.
+- A command's time includes starting Python, which flatters the growth of the short ones.
 - HTTP goes to a loopback provider in another process, which shares the cores. It takes \
 {REVIEW_SECONDS} s over each concurrent agent's reply."""
 
@@ -108,4 +109,4 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    harness.run(main)

@@ -48,7 +48,7 @@ add("steps/1MB", "Steps of 1 MB", 20, library.steps, size=10**6)
 add("steps/once", "`once` steps", 1000, library.steps, kind="once")
 add("steps/sync", "Sync steps", 1000, library.steps, kind="blocking")
 add("steps/typed", "Steps that return a pydantic model", 1000, library.steps, kind="typed")
-add("branches/nested", "Nested workflows", 100, library.branches, flow="nested")
+add("branches/nested", "Nested workflows, to the limit", 10, library.branches, flow="nested")
 add("branches/map", "`map`, 1 KB an item", 10_000, library.branches, most_megabytes=500)
 for (name, model), tools, stream in product(ADAPTERS.items(), (1, 50), (True, False)):
     mode = "streamed" if stream else "whole"
@@ -66,7 +66,7 @@ for store, name in STORES.items():
 add("cli/runs", "among that many runs", 500, commands.among_runs)
 add("cli/large", "of a run of that many agents", 1000, commands.on_large_run)
 add("cli/tree", "`run` over HTTP, live tree", 1000, commands.progress, terminal=True)
-add("cli/lines", "`run` over HTTP, plain lines", 1000, commands.progress, terminal=False)
+add("cli/lines", "`run` over HTTP, plain lines", 200, commands.progress, terminal=False)
 for store, count in product(("sqlite", "postgres"), (1, 2, 4)):
     title = f"Runs of 10 steps, {count} worker{'s' * (count > 1)} on {STORES[store]}"
     add(f"workers/{store}/{count}", title, 200, commands.workers, store, count=count)

@@ -44,7 +44,8 @@ async def in_batches(start, n):
 
 async def among_runs(url, n, title):
     """Commands on one small run should not notice how many others the store holds."""
-    async with Engine(url) as engine:
+    async with Engine(url, model=scripted()) as engine:
+        await engine.wait(await engine.run(flows.hire("scout")))
         done = await in_batches(lambda _: engine.run(flows.sequence(3)), n)
         parked = await engine.run(flows.gated(2))
         repeated = await engine.resume(await engine.run(flows.charge(1)), args={"n": 2})
@@ -55,6 +56,9 @@ async def among_runs(url, n, title):
         ["runs"],
         ["show", done[0].id],
         ["gates"],
+        ["token"],
+        ["agents"],
+        ["send", "scout", "Look again"],
         ["approve", approvals[0]],
         ["deny", approvals[1]],
         ["answer", question, '"yes"'],

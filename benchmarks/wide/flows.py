@@ -5,7 +5,7 @@ from collections import Counter
 
 from pydantic import BaseModel
 
-from onceward import Context, step, tool, workflow
+from onceward import Agent, Context, step, tool, workflow
 
 texts = ["x" * 100]
 executed = Counter()
@@ -116,3 +116,11 @@ async def gated(ctx: Context, n: int) -> int:
 @workflow
 async def charge(ctx: Context, n: int) -> str:
     return await once(n)
+
+
+HELPER = Agent("helper")
+
+
+@workflow
+async def hire(ctx: Context, name: str) -> str:
+    return (await (await ctx.spawn(HELPER, "Stand by", name=name)).result()).output

@@ -72,7 +72,7 @@ async def branches(url, n, title, flow="mapped", size=1024, most_megabytes=None)
         run, seconds = await timed(engine.run(getattr(flows, flow)(n)), n)
         yield Timing(title, seconds, n, "branch", most_megabytes=most_megabytes)
         _, seconds = await timed(engine.resume(run), 0)
-        yield Timing(f"{title}, resumed", seconds, n, "branch")
+        yield Timing(f"{title}, resumed", seconds, n, "branch", most_megabytes=most_megabytes)
 
 
 async def adapter(url, n, title, model, tools, stream):
