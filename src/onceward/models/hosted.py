@@ -35,6 +35,7 @@ from onceward.models.wire import Json, encode, sendable
 
 _CONNECT_SECONDS = 15.0
 _DRAIN_SECONDS = 1.0
+_PER_LANE = 64
 _LARGEST_EVENT = 64 << 20
 _ABOUT_TOOL = re.compile(r"for function|tools[.\[]\d")
 _ABOUT_SCHEMA = re.compile(r"schema|response_format|output.format|output_config\.format", re.I)
@@ -58,6 +59,14 @@ class Reader(Progress, ABC):
     @abstractmethod
     def reply(self) -> Reply | None:
         """The reply, or `None` if the provider has not finished it."""
+
+
+class _Lane:
+    """One client. Its pool scans every connection for each request, so a crowd gets several."""
+
+    def __init__(self, opening: asyncio.Future[Any]) -> None:
+        self.opening = opening
+        self.requests = 0
 
 
 class HostedModel(ABC):
@@ -98,7 +107,7 @@ class HostedModel(ABC):
         self._needs_key = bool(api_key_env) or self.provider == self.default_url
         self._timeout = timeout or STALL_SECONDS
         self._cache_key = f"{self.protocol} {self.id}"
-        self._connection: tuple[asyncio.AbstractEventLoop, asyncio.Future[Any]] | None = None
+        self._lanes: list[_Lane] = []
         self._cap = OutputCap()
         self._refused: set[str | bytes] = set()
         """Optional fields and output schemas that this server has turned down."""
@@ -132,7 +141,14 @@ class HostedModel(ABC):
             )
 
     async def complete(self, request: Request, on_text: OnText | None = None) -> Reply:
-        client = await self._client()
+        lane = self._lane()
+        lane.requests += 1
+        try:
+            return await self._complete(await asyncio.shield(lane.opening), request, on_text)
+        finally:
+            lane.requests -= 1
+
+    async def _complete(self, client: Any, request: Request, on_text: OnText | None) -> Reply:
         cap = self._cap.first(request)
         content = self.encode(request, cap)
         while True:
@@ -152,9 +168,10 @@ class HostedModel(ABC):
         raise error
 
     async def aclose(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection and connection[0] is asyncio.get_running_loop():
-            await (await connection[1]).close()
+        lanes, self._lanes = self._lanes, []
+        for lane in lanes:
+            if lane.opening.get_loop() is asyncio.get_running_loop():
+                await (await lane.opening).close()
 
     def encode(self, request: Request, cap: int) -> bytes:
         """The request's body, with `cap` as its limit on output tokens."""
@@ -203,14 +220,17 @@ class HostedModel(ABC):
             timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
         )
 
-    async def _client(self) -> Any:
+    def _lane(self) -> _Lane:
         loop = asyncio.get_running_loop()
-        if self._connection is None or self._connection[0] is not loop:
-            self.check()
-            # Importing an SDK takes most of a second, which heartbeats should not wait for.
-            self._connection = loop, loop.run_in_executor(None, self._connect)
-        opening = self._connection[1]
-        return opening.result() if opening.done() else await asyncio.shield(opening)
+        if self._lanes and self._lanes[0].opening.get_loop() is not loop:
+            self._lanes = []
+        for lane in self._lanes:
+            if lane.requests < _PER_LANE:
+                return lane
+        self.check()
+        # Importing an SDK takes most of a second, which heartbeats should not wait for.
+        self._lanes.append(_Lane(loop.run_in_executor(None, self._connect)))
+        return self._lanes[-1]
 
     async def _exchange(self, client: Any, content: bytes, reader: Reader) -> Reply:
         import httpx2
