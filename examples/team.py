@@ -7,7 +7,7 @@ onceward send critic "Which risk worries you most?" --wait
 """
 
 from onceward import Agent, Context, workflow
-from onceward.toolsets.delegation import Delegation
+from onceward.toolsets import Delegation
 
 planner = Agent("planner", instructions="Write short, concrete plans, and revise them when asked.")
 critic = Agent("critic", instructions="Name the three likeliest ways in which a plan fails.")

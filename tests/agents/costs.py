@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 from onceward import Engine, tool, workflow
@@ -103,7 +104,7 @@ async def turns(url, count=1000):
     async with Engine(url, model=ScriptedModel(reply)) as engine:
         run = await engine.task("Go.", tools=[look], max_turns=count + 1)
         stored = sum(len(entry.data) for entry in await engine.store.load("default", run.line))
-    gaps = [(after - before) * 1e6 for before, after in zip(stamps, stamps[1:], strict=False)]
+    gaps = [(after - before) * 1e6 for before, after in pairwise(stamps)]
     first, last = (round(statistics.median(part)) for part in (gaps[:100], gaps[-100:]))
     return {"first µs": first, "last µs": last, "journal bytes a turn": stored // count}
 

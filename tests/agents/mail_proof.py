@@ -59,7 +59,8 @@ def prove(messages, agents, store, kill_every=1.5):
 
     def reply(request):
         user = [m for m in request.messages if m.role == "user"]
-        name, *texts = [p.text for m in user for p in m.parts if isinstance(p, Text)]
+        parts = [p.text for m in user for p in m.parts if isinstance(p, Text)]
+        name, *texts = " ".join(parts).split()
         # Two copies of an agent would be shown histories of which neither continues the other.
         if texts[: len(shown[name])] != shown[name][: len(texts)]:
             forks.append(name)

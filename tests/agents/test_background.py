@@ -11,7 +11,7 @@ from onceward.agents.messages import render
 from onceward.models.config import Config
 from onceward.models.protocol import ModelError
 from onceward.stores import store_from
-from onceward.stores.protocol import Put, Query
+from onceward.stores.protocol import Put, Query, Unavailable
 from onceward.testing import ScriptedModel, call, prompt_of, results_of
 from onceward.testing.crash import CrashingStore
 from onceward.toolsets.delegation import Delegation
@@ -106,6 +106,8 @@ async def test_an_approval_parks_both_and_no_message_stands_for_it(engine):
     async with engine(ScriptedModel(clerical)) as first:
         run = await first.run(hire("pay"))
         assert (run.status, [gate.tool for gate in run.gates]) == ("parked", ["pay"])
+        for _ in range(2):
+            assert [agent.gates for agent in await first.agents.settle()] == [run.gates]
         info = await first.agents.send("ada", "I approve.", wait=True)
         assert (info.status, info.unread, paid, first.host.tasks) == ("parked", 1, [], {})
         await first.approve(run.gates[0])
@@ -349,3 +351,38 @@ async def test_agents_that_write_to_each_other_for_ever_are_stopped(engine, monk
         await engine.agents.settle()
         outputs = [agent.output for agent in await engine.agents.list()]
         assert any("6 times in a row" in output for output in outputs)
+
+
+async def test_two_agents_never_wait_for_each_other(engine):
+    async def reply(request):
+        if results := results_of(request):
+            return results[0]
+        while len(await engine.agents.list()) < 2:
+            await asyncio.sleep(0.002)
+        return call("read_task", agent=prompt_of(request), wait=True)
+
+    @workflow
+    async def pair(ctx) -> list[str]:
+        handles = [await ctx.spawn(boss, other, name=name) for name, other in ("ab", "ba")]
+        return [(await handle.result()).output for handle in handles]
+
+    async with engine(ScriptedModel(reply)) as engine:
+        outputs = (await engine.run(pair())).output
+    assert all("is itself waiting" in output for output in outputs)
+
+
+async def test_a_send_whose_acknowledgement_is_lost_is_not_stored_twice(engine, monkeypatch):
+    async with engine(ScriptedModel(clerical), "memory:") as engine:
+        id = (await engine.run(hire("hello", wait=False))).output
+        await engine.agents.settle()
+
+        async def unacknowledged(batch):
+            monkeypatch.undo()
+            await engine.store.commit(batch)
+            await engine.work(until_idle=True)
+            await engine.gc(older_than=0)
+            raise Unavailable("The connection dropped.")
+
+        monkeypatch.setattr(engine.store, "commit", unacknowledged)
+        await engine.agents.send("ada", "once", wait=True)
+        assert len((await engine.sessions.get(id)).messages) == 4

@@ -110,9 +110,9 @@ async def send(who: Any, text: Prompt) -> Handle[Any]:
     return Handle(receipt)
 
 
-async def look_up(who: str) -> tuple[AgentInfo, Receipt, bool]:
-    """An agent, its last message, and whether the caller's session spawned it."""
-    found: tuple[AgentInfo, Receipt, bool] = await Poll(_team().target(who)).run()
+async def look_up(who: str) -> tuple[AgentInfo, Receipt]:
+    """An agent, and its last message."""
+    found: tuple[AgentInfo, Receipt] = await Poll(_team().target(who)).run()
     return found
 
 
@@ -273,16 +273,15 @@ class Send(AgentCall):
 class Poll(AgentCall):
     name = "poll"
     effect = "fact"
-    shape = tuple[AgentInfo, Receipt, bool]
+    shape = tuple[AgentInfo, Receipt]
 
     def __init__(self, who: str) -> None:
         super().__init__({"agent": who})
 
     async def perform(self, live: Live) -> Any:
         member = await self.find(live, self.arguments["agent"])
-        mine = self.frame is not None and member.entry.parent_session == self.frame.session
         info = await self.ask(live, lambda known: known.info(member))
-        return msgspec.to_builtins([info, member.receipt(), mine])
+        return msgspec.to_builtins([info, member.receipt()])
 
 
 class Stop(AgentCall):
@@ -330,7 +329,14 @@ class Outcome(AgentCall):
         while True:
             member = await self.find(live, self._receipt.agent)
             run = await query(live, newest_run, line)
-            if run is None or run.status in ENDED or own in member.watchers.get(line, ()):
+            if run is None or run.status in ENDED:
+                return await ending_of(live, line)
+            if own in member.watchers.get(line, ()):
+                # Looked for after enlisting, so that of two who wait at once, one sees the other.
+                if line in await self.ask(live, lambda known: known.waiting_for(own)):
+                    raise OncewardError(
+                        "agent.deadlock", f"{member.entry.name!r} is itself waiting for this task."
+                    )
                 return await ending_of(live, line)
             member.watchers.setdefault(line, []).append(own)
             with contextlib.suppress(Conflict):

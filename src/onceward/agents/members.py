@@ -25,6 +25,7 @@ from onceward.stores.protocol import Put, Query, Row, Store, Wake, Write
 
 AGENT = "agent"
 PROGRAM = "agent:"
+MAX_MARKS = 32
 MAX_NEAR_NAMES = 1_000
 MAX_NOTICE_CHARS = 20_000
 
@@ -97,7 +98,8 @@ class Member(Struct, kw_only=True, omit_defaults=True):
     """The last message from the session that spawned it, which is told of the answer."""
     watchers: dict[str, list[str]] = {}
     """For a task's line, the lines to wake when it ends."""
-    nonce: str = ""
+    marks: list[str] = []
+    """One for each recent write, by which a writer that lost its acknowledgement knows it."""
     rev: int = 0
 
     @property
@@ -109,8 +111,7 @@ class Member(Struct, kw_only=True, omit_defaults=True):
         return line_of(self.id, self.task)
 
     def put(self) -> Put:
-        # A writer that lost its acknowledgement must not take a rival's write for its own.
-        self.nonce = new_id()[:8]
+        self.marks = [new_id()[:10], *self.marks[: MAX_MARKS - 1]]
         starter, at = self.starter if self.busy else "", self.entry.created_at
         return Put(Row(AGENT, self.id, dumps(self), self.rev, parent=starter, at=at))
 
@@ -210,6 +211,15 @@ class Members:
 
     async def started_by(self, line: str) -> list[Member]:
         return [_member(row) for row in await self.store.find(self.scope, Query(AGENT, line))]
+
+    async def waiting_for(self, line: str) -> list[str]:
+        """`line`, and the lines that have asked to wait for it, directly or through others."""
+        lines = [line]
+        for waited in lines:
+            run = await newest_run(self.store, self.scope, waited)
+            if run and is_task(run) and (member := await self.get(run.arguments["agent"])):
+                lines += [other for other in member.watchers.get(waited, ()) if other not in lines]
+        return lines
 
     async def answering(self, receipt: Receipt) -> str:
         """The line of the task that took the message, or that is next in turn to."""

@@ -7,6 +7,7 @@ import builtins
 import contextlib
 import contextvars
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -37,6 +38,8 @@ class LocalCrew(Crew):
     def __init__(self, host: Host) -> None:
         self._host = host
         self.following: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self.left: deque[tuple[str, str]] = deque(maxlen=1000)
+        """The latest lines that were parked or diverged when last seen."""
         self._again: set[tuple[str, str]] = set()
 
     def attend(self, scope: str, line: str) -> None:
@@ -79,6 +82,8 @@ class LocalCrew(Crew):
         lease, run = await lines.lease(line), await newest_run(host.store, scope, line)
         if run and run.status in ENDED:
             await self._pass_on(lines, run)
+        elif run and run.status in ("parked", "diverged") and (scope, line) not in self.left:
+            self.left.append((scope, line))
         if not run or not lease or run.status not in UNFINISHED:
             return False
         task = None
@@ -202,12 +207,10 @@ class Agents:
 
         One that another process has taken is left to it.
         """
-        lines: set[str] = set()
-        while tasks := {k[1]: t for k, t in self._crew.following.items() if k[0] == self._scope}:
-            lines |= tasks.keys()
-            await asyncio.wait(tasks.values())
+        while tasks := [t for key, t in self._crew.following.items() if key[0] == self._scope]:
+            await asyncio.wait(tasks)
         parked = []
-        for line in sorted(lines):
+        for line in [line for scope, line in self._crew.left if scope == self._scope]:
             run = await newest_run(self._host.store, self._scope, line)
             waits = run and is_task(run) and run.status in ("parked", "diverged")
             if member := run and waits and await self._members.get(run.arguments["agent"]):
@@ -221,8 +224,12 @@ class Agents:
     async def _change(
         self, agent: Any, session: str, change: Callable[[Member], Awaitable[Sequence[Write]]]
     ) -> Member:
+        tried = None
         while True:
             member = await self._find(agent, session)
+            if tried and tried.marks[0] in member.marks:  # the conflict was with its own write
+                return tried
+            tried = member
             with contextlib.suppress(Conflict):
                 if writes := await change(member):
                     await self._host.commit(self._scope, *writes)

@@ -116,11 +116,8 @@ async def _send_message(to: str, text: str) -> str:
 
 
 async def _read_task(agent: str, wait: bool = False) -> str:
-    info, receipt, mine = await background.look_up(agent)
-    # Background agents wait only for their own spawns, so that no two wait for each other.
-    if wait and (mine or "root_session" not in here().execution.run.extra):
-        info = await background.outcome(receipt)
-    return _told(info)
+    info, receipt = await background.look_up(agent)
+    return _told(await background.outcome(receipt) if wait else info)
 
 
 async def _stop_task(agent: str) -> str:
