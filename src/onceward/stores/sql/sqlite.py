@@ -1,4 +1,8 @@
-"""SQLite: a thread writes, and reads run on the event loop, since WAL readers never wait."""
+"""SQLite. Reads run on the event loop, since WAL readers never wait.
+
+A thread writes, unless the last write was quicker than a few hand-offs to it would be. The next
+then runs on the loop too, and goes to the thread if it would have to wait for another process.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +18,14 @@ from queue import SimpleQueue
 from typing import Any, ClassVar
 
 from onceward.errors import OncewardError
+from onceward.stores.protocol import Unavailable
 from onceward.stores.sql import schema
 from onceward.stores.sql.connection import Args, Connection, Operation, T, Table, Values
 from onceward.stores.sql.store import Done, SqlStore
 
 BUSY_SECONDS = 60.0
+QUICK_SECONDS = 0.0005
+_BUSY = sqlite3.SQLITE_BUSY
 _CREATING = threading.Lock()
 _SQLITE_TROUBLES = {
     sqlite3.SQLITE_BUSY: "unavailable",
@@ -46,6 +53,7 @@ class SqliteConnection(Connection):
     }
     has_meta = "SELECT 1 FROM sqlite_master WHERE name = 'onceward_meta'"
     skip_locked = ""
+    patience = BUSY_SECONDS
 
     def __init__(self, path: Path | str) -> None:
         self.raw = sqlite3.connect(
@@ -60,7 +68,7 @@ class SqliteConnection(Connection):
             try:
                 return self.raw.execute(sql, args)
             except sqlite3.OperationalError as error:
-                if _code(error) != sqlite3.SQLITE_BUSY or waited > BUSY_SECONDS:
+                if _code(error) != _BUSY or waited >= self.patience:
                     raise
             time.sleep(pause)
             waited, pause = waited + pause, min(pause * 1.5, 0.002)
@@ -118,10 +126,8 @@ class SqliteStore(SqlStore):
                 await schema.migrate(self._reader)
                 return
             self._create()
-            writer = SqliteConnection(self.path)
-            self._thread = threading.Thread(
-                target=self._serve, args=[writer], name="onceward-sqlite", daemon=True
-            )
+            self._writer, self._quick, self._queued = SqliteConnection(self.path), False, 0
+            self._thread = threading.Thread(target=self._serve, name="onceward-sqlite", daemon=True)
             self._thread.start()
             await self._run_write(_prepare)
             self._reader = SqliteConnection(self.path)
@@ -158,34 +164,51 @@ class SqliteStore(SqlStore):
             raise self._explain(error) from error
 
     def _start_write(self, operation: Operation[Any], done: Done) -> None:
-        if self._thread:
-            self._jobs.put((operation, done))
-        else:
+        if not self._thread:
             self._loop.call_soon(done, None, self._trouble("read_only", "opened only to read"))
+            return
+        if self._quick and not self._queued:
+            self._writer.patience = 0.0
+            result, failure = self._perform(operation)
+            if not isinstance(failure, Unavailable) or _code(failure.__cause__) != _BUSY:
+                return done(result, failure)
+        self._queued += 1
+        self._jobs.put((operation, done))
 
-    def _serve(self, db: SqliteConnection) -> None:
+    def _serve(self) -> None:
         while job := self._jobs.get():
-            operation, done = job
-            result = failure = None
-            try:
-                next(operation(db).__await__())
-            except StopIteration as finished:
-                result = finished.value
-            except Exception as error:
-                failure = self._explain(error)
-                with suppress(sqlite3.Error):
-                    db.raw.rollback()
+            self._writer.patience = BUSY_SECONDS
+            outcome = self._perform(job[0])
             with suppress(RuntimeError):  # The loop has closed, and nobody is left to tell.
-                self._loop.call_soon_threadsafe(done, result, failure)
-            del job, operation, done
-        db.raw.close()
+                self._loop.call_soon_threadsafe(self._served, job[1], *outcome)
+            del job, outcome
+        self._writer.raw.close()
+
+    def _served(self, done: Done, result: Any, failure: OncewardError | None) -> None:
+        self._queued -= 1
+        done(result, failure)
+
+    def _perform(self, operation: Operation[Any]) -> tuple[Any, OncewardError | None]:
+        started, result, failure = time.monotonic(), None, None
+        try:
+            next(operation(self._writer).__await__())
+        except StopIteration as finished:
+            result = finished.value
+        except Exception as error:
+            failure = self._explain(error)
+            if failure is not error:
+                failure.__cause__ = error
+            with suppress(sqlite3.Error):
+                self._writer.raw.rollback()
+        self._quick = time.monotonic() - started < QUICK_SECONDS
+        return result, failure
 
     def _explain(self, error: Exception) -> OncewardError:
         if isinstance(error, OncewardError):
             return error
         if isinstance(error, OSError):
             return self._trouble(_OS_TROUBLES.get(error.errno or 0, "failed"), error)
-        if _code(error) == sqlite3.SQLITE_BUSY:
+        if _code(error) == _BUSY:
             return self._trouble("unavailable", "another process is stuck while writing to it")
         if _code(error) == sqlite3.SQLITE_IOERR:
             return self._trouble("unavailable", f"{error}: check the disk and its free space")
@@ -201,5 +224,5 @@ async def _prepare(db: Connection) -> None:
     await schema.migrate(db)
 
 
-def _code(error: Exception) -> int:
+def _code(error: BaseException | None) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
