@@ -32,29 +32,34 @@ MAX_BATCH_BYTES = 16 * 1024 * 1024
 TIMED_OUT = "workflow.journal_append_timeout"
 
 
-async def patiently(attempt: Callable[[], Awaitable[T]], timeout: float = 30.0) -> T:
+async def patiently(attempt: Callable[[], Awaitable[T]], timeout: float | None = 30.0) -> T:
     """Keep trying while the store is away."""
+    if timeout is not None:
+        try:
+            async with asyncio.timeout(timeout):
+                return await patiently(attempt, None)
+        except TimeoutError:
+            raise _timed_out(timeout) from None
     pause = 0.02
-    try:
-        async with asyncio.timeout(timeout):
-            while True:
-                try:
-                    return await attempt()
-                except Unavailable:
-                    await asyncio.sleep(pause)
-                    pause = min(pause * 2, 1.0)
-    except TimeoutError:
-        raise OncewardError(
-            TIMED_OUT,
-            f"The store did not answer within {timeout:g} s. Check it, then resume the run.",
-        ) from None
+    while True:
+        try:
+            return await attempt()
+        except Unavailable:
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, 1.0)
+
+
+def _timed_out(timeout: float) -> OncewardError:
+    return OncewardError(
+        TIMED_OUT, f"The store did not answer within {timeout:g} s. Check it, then resume the run."
+    )
 
 
 def is_outage(error: BaseException) -> bool:
     return isinstance(error, OncewardError) and error.code == TIMED_OUT
 
 
-async def commit(store: Store, batch: Batch, timeout: float = 30.0) -> None:
+async def commit(store: Store, batch: Batch, timeout: float | None = 30.0) -> None:
     """Commit, riding out a store that is away and an acknowledgement that is lost."""
     attempts = 0
 
@@ -141,6 +146,8 @@ class Writer:
         self._queue: list[Item] = []
         self._pump: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._sent_at = 0.0
         # Not a live call's context, which a cancelled timer would keep alive with its whole run.
         self._context = contextvars.Context()
         self.closed = False
@@ -173,8 +180,9 @@ class Writer:
 
     def close(self) -> None:
         self.closed = True
-        if self._timer:
-            self._timer.cancel()
+        for timer in (self._timer, self._watchdog):
+            if timer:
+                timer.cancel()
         if self._pump and self._pump is not asyncio.current_task():
             self._pump.cancel()
 
@@ -184,7 +192,17 @@ class Writer:
 
     def _start(self) -> None:
         if self._pump is None and not self.closed:
+            self._sent_at = self._loop.time()
             self._pump = self._loop.create_task(self._drain(), context=self._context)
+
+    def _watch(self) -> None:
+        """One timer bounds all commits, since a timer each would cost a tenth of a step."""
+        self._watchdog, due = None, self._sent_at + self._timeout
+        if self._pump and due <= self._loop.time():
+            self.close()
+            self._on_fault(_timed_out(self._timeout))
+        elif self._pump:
+            self._watchdog = self._loop.call_at(due, self._watch, context=self._context)
 
     async def _drain(self) -> None:
         try:
@@ -216,7 +234,10 @@ class Writer:
             try:
                 if writes:
                     batch = Batch(self._scope, writes, self._fence)
-                    await commit(self._store, batch, self._timeout)
+                    self._sent_at = self._loop.time()
+                    if self._watchdog is None:
+                        self._watch()
+                    await commit(self._store, batch, None)
                 self._last += len(entries)
                 self.advanced = self.advanced or any(item.kind == "result" for item in items)
             except Conflict as error:

@@ -101,24 +101,26 @@ class RemoteStore(SqlStore):
                     await self._disconnect()
 
     def _start_write(self, operation: Operation[Any], done: Done) -> None:
-        async def write() -> Any:
-            async with self._writers:
-                return await self._use(operation)
-
-        def report(task: asyncio.Task[Any]) -> None:
-            self._tasks.discard(task)
+        async def write() -> None:
             try:
-                result = task.result()
+                async with self._writers:
+                    result = await self._use(operation)
             except OncewardError as error:
-                done(None, error)
-            except BaseException:  # A loop that shuts down cancels every task.
-                done(None, self._trouble("unavailable", "the write was interrupted"))
+                report(None, error)
             else:
-                done(result, None)
+                report(result, None)
+
+        def report(result: Any, error: OncewardError | None) -> None:
+            task.remove_done_callback(interrupted)
+            self._tasks.discard(task)
+            done(result, error)
+
+        def interrupted(_: object) -> None:  # A loop that shuts down cancels every task.
+            report(None, self._trouble("unavailable", "the write was interrupted"))
 
         task = self._loop.create_task(write())
         self._tasks.add(task)
-        task.add_done_callback(report)
+        task.add_done_callback(interrupted)
 
     async def _use(self, operation: Operation[T], seconds: float | None = ANSWER_SECONDS) -> T:
         db = self._take()
