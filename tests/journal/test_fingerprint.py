@@ -103,3 +103,29 @@ async def test_a_closure_is_stale_when_the_arguments_change(engine):
     run = await engine.run(capture(1))
     assert (await engine.resume(run, dry_run=True)).live == []
     assert (await engine.resume(run, args={"n": 4})).output == 8
+
+
+async def test_a_helper_defined_again_in_a_later_cell_makes_its_step_stale(engine):
+    notebook = {"__name__": "__main__"}
+    exec("def price(): return helper()", notebook)
+    price = step(effect="read")(notebook["price"])
+
+    @workflow
+    async def priced(ctx) -> int:
+        return await price()
+
+    run = await engine.run(priced())
+    assert "NameError" in run.error.message
+    for value in (1, 2):
+        exec(f"def helper(): return {value}", notebook)
+        assert (await engine.resume(run)).output == value
+
+
+def test_a_new_field_of_a_dataclass_is_not_a_change_of_code():
+    def code(fields):
+        cell = {"__name__": "__main__"}
+        exec(f"import dataclasses\n@dataclasses.dataclass\nclass Stock: {fields}", cell)
+        exec("def count(): return Stock(3)", cell)
+        return fingerprint(cell["count"])
+
+    assert code("count: int") == code("count: int; unit: str = 'kg'")

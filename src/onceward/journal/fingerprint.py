@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import linecache
 import os
 import sys
@@ -25,9 +26,29 @@ _FOREIGN = (
 )
 _IGNORED = frozenset({"decorator_list", "type_comment", "kind", "ctx"})
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_Binding = tuple[dict[str, Any], str, Any]
 
 
-def fingerprint(function: Any) -> str:
+class Fingerprint:
+    """Kept until a function that it covers is defined again, as a notebook's cell can do."""
+
+    def __init__(self, function: Any) -> None:
+        self._function, self._value = function, ""
+        self._bindings: list[_Binding] = []
+
+    def current(self) -> str:
+        for names, name, then in self._bindings:
+            if (now := names.get(name)) is not then and callable(now):
+                self._value = ""
+        if not self._value:
+            bindings: list[_Binding] = []
+            self._value, self._bindings = fingerprint(self._function, bindings), bindings
+        return self._value
+
+
+def fingerprint(function: Any, bindings: list[_Binding] | None = None) -> str:
+    """`bindings` collects the global names that the hash depends on."""
+    bindings = [] if bindings is None else bindings
     home = _package(function)
     hashes: set[str] = set()
     seen: dict[int, Any] = {}
@@ -40,7 +61,7 @@ def fingerprint(function: Any) -> str:
         queue.extend(_within(item, home))
         if isinstance(item, FunctionType) and _is_users(item.__code__.co_filename, item, home):
             hashes.add(_hash(item.__code__, item.__code__.co_filename))
-            queue.extend(_named(item, home))
+            queue.extend(_named(item, home, bindings))
     return digest(sorted(hashes))[:12]
 
 
@@ -80,7 +101,7 @@ def _within(item: Any, home: str) -> Iterator[Any]:
                 function = getattr(member, "__func__", member)
                 # Generated methods, such as a dataclass's, change with every new field.
                 if not isinstance(function, FunctionType) or (
-                    function.__code__.co_filename != "<string>"
+                    _filename(inspect.unwrap(function)) != "<string>"
                     and not function.__name__.startswith("__annotate")
                 ):
                     yield function
@@ -92,9 +113,13 @@ def _within(item: Any, home: str) -> Iterator[Any]:
             return
 
 
-def _named(function: FunctionType, home: str) -> Iterator[Any]:
+def _filename(function: Any) -> str:
+    return function.__code__.co_filename if isinstance(function, FunctionType) else ""
+
+
+def _named(function: FunctionType, home: str, bindings: list[_Binding]) -> Iterator[Any]:
     names = _names(function.__code__)
-    found = [function.__globals__[name] for name in names if name in function.__globals__]
+    found = _look_up(names, function.__globals__, bindings)
     found += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
         try:
@@ -105,8 +130,16 @@ def _named(function: FunctionType, home: str) -> Iterator[Any]:
     for item in found:
         if isinstance(item, ModuleType) and item not in modules and _is_users_module(item, home):
             modules.add(item)
-            found.extend(vars(item)[name] for name in names if name in vars(item))
+            found.extend(_look_up(names, vars(item), bindings))
     return iter(found)
+
+
+def _look_up(names: set[str], scope: dict[str, Any], bindings: list[_Binding]) -> list[Any]:
+    interactive = "__file__" not in scope  # a later cell may supply a missing name
+    for name in names:
+        if callable(scope[name]) if name in scope else interactive:
+            bindings.append((scope, name, scope.get(name)))
+    return [scope[name] for name in names if name in scope]
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

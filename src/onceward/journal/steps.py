@@ -17,7 +17,7 @@ from onceward.errors import OncewardError, suggest
 from onceward.journal.calls import in_workflow
 from onceward.journal.effects import EffectCall
 from onceward.journal.entries import Record
-from onceward.journal.fingerprint import fingerprint
+from onceward.journal.fingerprint import Fingerprint
 from onceward.journal.keys import ATOMS, describe, digest
 from onceward.journal.live import LIVE, Live
 from onceward.journal.thrown import freeze
@@ -61,6 +61,15 @@ class Step(Generic[P, T]):
                 f"The effect of {self.name} is {effect!r}; use 'read', 'idempotent' or 'once'."
                 + suggest(str(effect), get_args(Effect)),
             )
+        if not isinstance(retries, int) or retries < 0:
+            raise OncewardError(
+                "step.invalid", f"The retries of {self.name} are {retries!r}; use 0 or more."
+            )
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise OncewardError(
+                "step.invalid",
+                f"The timeout of {self.name} is {timeout!r}; use a number of seconds over 0.",
+            )
         if retries and effect == "once":
             warnings.warn(
                 f"{self.name} is never retried, because its effect is 'once'. "
@@ -70,6 +79,7 @@ class Step(Generic[P, T]):
         self.effect, self.approval, self.timeout = effect, approval, timeout
         self.retries = 0 if effect == "once" else retries
         self.signature = Signature(function, self.name)
+        self.fingerprint: Fingerprint | None = Fingerprint(function)
         self._is_async = inspect.iscoroutinefunction(function)
         self.is_closure = in_workflow()
 
@@ -121,9 +131,9 @@ class Step(Generic[P, T]):
     def decode_arguments(self, data: Any, *, partial: bool = False) -> dict[str, Any]:
         return self.signature.decode(data, partial=partial)
 
-    @functools.cached_property
+    @property
     def code(self) -> str:
-        return fingerprint(self.function)
+        return self.fingerprint.current() if self.fingerprint else ""
 
 
 class StepCall(EffectCall):

@@ -39,7 +39,7 @@ class BoundTool(Tool[P, T]):
     def __init__(self, home: Home, function: Callable[P, Any], **options: Any) -> None:
         super().__init__(function, **options)
         # `home` stands for all that it captured, and an upgrade of ours makes nothing stale.
-        self.home, self.is_closure, self.code = home, False, ""
+        self.home, self.is_closure, self.fingerprint = home, False, None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         if in_workflow():

@@ -183,7 +183,7 @@ class DeskTool(Tool[..., Any]):
 
     def __init__(self, method: Any, more: str = "", **options: Any) -> None:
         super().__init__(MethodType(method, self), **options)
-        self.is_closure, self.code, self._more = False, "", more
+        self.is_closure, self.fingerprint, self._more = False, None, more
 
     @property
     def spec(self) -> ToolSpec:

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from onceward.errors import OncewardError
 from onceward.journal.calls import in_workflow
-from onceward.journal.fingerprint import fingerprint
+from onceward.journal.fingerprint import Fingerprint
 from onceward.journal.values import Signature, summarise
 from onceward.stores.protocol import MAX_NAME
 from onceward.workflows.context import Context
@@ -37,7 +37,7 @@ class Workflow(Program[T], Generic[P, T]):
                 f"A workflow's name has at most {MAX_NAME} printable characters and no colon.",
             )
         functools.update_wrapper(self, function, updated=())
-        self.function = function
+        self.function, self._fingerprint = function, Fingerprint(function)
         self.signature = Signature(function, self.name, skip=1)
         file = plain.__code__.co_filename
         self.file = os.path.realpath(file) if os.path.isfile(file) else ""
@@ -82,9 +82,12 @@ class Workflow(Program[T], Generic[P, T]):
             f"{self.name}({', '.join(self.signature.parameters)}): {problem}",
         )
 
-    @functools.cached_property
+    def __repr__(self) -> str:
+        return f"<workflow {self.name}>"
+
+    @property
     def code(self) -> str:
-        return fingerprint(self.function)
+        return self._fingerprint.current()
 
     async def execute(self, arguments: dict[str, Any]) -> Any:
         value = await self.signature.call(self._decode(arguments), Context())
