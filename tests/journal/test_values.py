@@ -247,3 +247,35 @@ async def test_arguments_of_different_types_are_different_calls(world, engine):
 
     run = await engine.run(trade(False))
     assert (await engine.resume(run, args={"selling": True})).output == "Sell"
+
+
+class Mark(BaseModel):
+    score: int
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "advice"),
+    [
+        (dict, {"a": Mark(score=1)}, "Annotate it as dict[str, Mark]."),
+        (Any, [Mark(score=1), None], "Annotate it as list[Mark | None]."),
+        (dict, {"n": 1, "all": [Mark(score=1)]}, "Annotate it as dict[str, int | list[Mark]]."),
+        (Any, (1, "a"), "Annotate it as tuple[int, str]."),
+        (dict, {"a": object()}, "Use JSON data"),
+        (float, float("nan"), "It must be an exact float."),
+        (
+            dataclasses.make_dataclass("Twice", [("n", int)]),
+            dataclasses.make_dataclass("Twice", [("n", int)])(1),
+            "Twice was defined again",
+        ),
+    ],
+)
+def test_a_refusal_says_what_to_write(annotation, value, advice):
+    with pytest.raises(OncewardError) as raised:
+        Codec(annotation).encode(value, "It")
+    assert advice in raised.value.message
+
+
+@pytest.mark.parametrize("options", [{"retries": -1}, {"timeout": timedelta(1)}, {"timeout": 0}])
+def test_a_steps_unusable_option_is_refused_where_it_is_written(options):
+    with pytest.raises(OncewardError, match=f"The {next(iter(options))} of len"):
+        step(effect="read", **options)(len)

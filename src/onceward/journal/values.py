@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import operator
 import re
 import reprlib
 import sys
 import typing
-from collections.abc import Callable, Mapping
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, lru_cache, reduce
 from typing import TYPE_CHECKING, Any
 
 from onceward.errors import OncewardError, suggest
@@ -67,11 +68,30 @@ class Codec:
             problem = _difference(value, back, "")
         except (ValueError, TypeError, RecursionError) as error:
             problem = f"{summarise(error)}, in {_shown(value)}"
-        hint = "Annotate its type" if self._untyped else f"It must be an exact {self.name}"
         raise OncewardError(
             "value.refused",
-            f"{where} ({kind.__name__}) would not come back equal from JSON: {problem}. {hint}.",
+            f"{where} ({kind.__name__}) would not come back equal from JSON: {problem}. "
+            f"{self._advice(value)}.",
         )
+
+    def _advice(self, value: Any) -> str:
+        kind = type(value)
+        if inspect.isawaitable(value):
+            return "An await is missing"
+        if kind.__name__ == "TaskResult" and kind.__module__.startswith("onceward."):
+            return "Use its .output"
+        if kind is not self.annotation and inspect.formatannotation(kind) == self.name:
+            return f"{kind.__name__} was defined again, so define this function again too"
+        try:
+            fitting = Codec(_type_of(value))
+            fits = fitting.decode(loads(dumps(fitting._dump(value)))) == value
+        except (OncewardError, ValueError, TypeError, RecursionError):
+            fits = False
+        if fits:
+            return "Annotate it as " + re.sub(r"(?:[\w<>]+\.)+", "", fitting.name)
+        if self._untyped or self.annotation in (dict, list):
+            return "Use JSON data, or a dataclass or pydantic model named in the annotation"
+        return f"It must be an exact {self.name}"
 
     def _dump(self, value: Any) -> Any:
         return self._adapter.dump_python(
@@ -141,6 +161,23 @@ def summarise(error: BaseException) -> str:
         path = ".".join(map(str, problem["loc"][1:]))
         lines.append(f"{path}: {problem['msg']}" if path else problem["msg"])
     return "; ".join(lines)
+
+
+def _type_of(value: Any) -> Any:
+    """The annotation that a person would write for `value`."""
+
+    def union(items: Iterable[Any]) -> Any:
+        kinds = dict.fromkeys(map(_type_of, items))
+        return reduce(operator.or_, kinds) if kinds else Any
+
+    kind: Any = type(value)
+    if kind is dict:
+        return kind[union(value), union(value.values())]
+    if kind is tuple and len(value) <= 4:
+        return kind[tuple(map(_type_of, value))]
+    if kind is tuple:
+        return kind[union(value), ...]
+    return kind[union(value)] if kind in (list, set, frozenset) else kind
 
 
 def _difference(value: Any, back: Any, path: str) -> str:
