@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from onceward.cli.options import RunId, amount
-from onceward.cli.origin import newest_run, return_to
+from onceward.cli.origin import load_allowed, newest_run, return_to
 from onceward.cli.output import brief
 from onceward.cli.session import Session, os_user
 from onceward.errors import OncewardError
@@ -22,10 +22,11 @@ async def cancel(session: Session, run: RunId) -> None:
     """Stop a run, and let its `finally` blocks finish."""
     from onceward.records import UNFINISHED
 
-    store, found = session.store(), await newest_run(session, run)
+    store, (found, row) = session.store(), await newest_run(session, run)
     if found.status in UNFINISHED:
         try:
             return_to(found)
+            load_allowed(row)
         except OncewardError as error:
             session.out.say(f"Its `finally` blocks cannot run here: {error}")
     async with session.engine(store, owner=os_user()) as engine:

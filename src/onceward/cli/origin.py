@@ -9,14 +9,27 @@ from onceward.cli.session import Session
 from onceward.errors import OncewardError
 
 if TYPE_CHECKING:
+    from onceward.journal.runs import RunRow
     from onceward.records import Run
     from onceward.workflows.programs import Program
 
 
-async def newest_run(session: Session, run: str) -> Run[Any]:
+async def newest_run(session: Session, run: str) -> tuple[Run[Any], RunRow | None]:
     async with session.engine(read_only=True) as engine:
         named: Run[Any] = await engine.get(run, raw=True)
-        return next(iter(await engine.runs(line=named.line, limit=1, raw=True)), named)
+        newest = next(iter(await engine.runs(line=named.line, limit=1, raw=True)), named)
+        return newest, await engine.lines.head(named.line)
+
+
+def load_allowed(row: RunRow | None) -> None:
+    """Load the files that define what a script may name. Call this after `return_to`."""
+    from onceward.workflows.loading import load_file
+    from onceward.workflows.programs import program_of
+
+    if row and row.workflow.startswith("script:"):
+        for file in row.extra["allow"].get("files", ()):
+            if not program_of(row):
+                load_file(file)
 
 
 def load_program(target: str, sandbox: bool) -> Program[Any]:

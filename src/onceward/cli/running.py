@@ -10,7 +10,7 @@ from typer import Argument, Option
 from onceward.cli import wording
 from onceward.cli.agents import state_lines
 from onceward.cli.options import RunId, amount, read_arguments
-from onceward.cli.origin import load_program, newest_run, return_to
+from onceward.cli.origin import load_allowed, load_program, newest_run, return_to
 from onceward.cli.output import fields_of
 from onceward.cli.session import Session
 
@@ -90,7 +90,7 @@ async def resume(
 ) -> int:
     """Go on from a run, paying only for what changed."""
     arguments, store = read_arguments(args), session.store(read_only=dry_run)
-    source = await newest_run(session, run)
+    source, row = await newest_run(session, run)
     changes: dict[str, Any] = {
         "recheck": recheck,
         "redo": redo or (),
@@ -98,6 +98,7 @@ async def resume(
         "budget": _budget(budget_usd, budget_tokens),
         "workflow": return_to(source, file),
     }
+    load_allowed(row)
     if dry_run:
         async with session.engine(store) as engine:
             preview = await engine.resume(source.id, dry_run=True, **changes)

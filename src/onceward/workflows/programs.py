@@ -87,6 +87,8 @@ class Family(NamedTuple):
 
     find: Callable[[RunRow], Program[Any] | None]
     names: Callable[[], Iterable[str]]
+    lacking: Callable[[RunRow], str] | None = None
+    """Says why `find` found nothing, and what to do."""
 
 
 WORKFLOWS: dict[str, dict[str, Program[Any]]] = {}
@@ -120,9 +122,28 @@ def program_of(run: RunRow) -> Program[Any] | None:
 def require_program(run: RunRow) -> Program[Any]:
     program = program_of(run)
     if program is None:
-        raise OncewardError(
-            "workflow.not_loaded",
-            f"This process has not loaded {run.workflow}. "
-            f"Import {run.file or 'its definition'} first, or use: onceward resume {run.id}",
-        )
+        raise OncewardError("workflow.not_loaded", _lacking(run))
     return program
+
+
+def _lacking(run: RunRow) -> str:
+    prefix, colon, name = run.workflow.partition(":")
+    if not colon:
+        return (
+            f"This process has not loaded {run.workflow}. Import {run.file or 'its definition'} "
+            + (f"first, or use: onceward resume {run.id}" if run.file else "first.")
+        )
+    if prefix in FAMILIES and (explain := FAMILIES[prefix].lacking):
+        return explain(run)
+    if options := (run.arguments or {}).get("agent") if prefix == "task" else None:
+        return (
+            f"Run {run.id} is a task with the tools {', '.join(options['tools'])}, and this "
+            f"process has not loaded them all. Import {run.file or 'their file'} first. A toolset "
+            "is found only through a named agent: for a task that outlives its process, define "
+            "agent = Agent(name, tools=[...]) at the top of a file, and call "
+            "engine.task(agent, prompt)."
+        )
+    return (
+        f"This process has not loaded the agent {name!r}. Import {run.file or 'its file'} first, "
+        f"or use: onceward resume {run.id} --file FILE.py"
+    )

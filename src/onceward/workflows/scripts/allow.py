@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -66,6 +68,12 @@ class Allow:
         self.workflows = _by_name(workflows, Workflow, "workflows are @workflow functions")
         self.limits = limits or Limits()
         self._id = new_id()
+        # An agent does not know its file, but the file that allows it has imported that.
+        homes = [sys._getframe(1).f_code.co_filename] if self.agents else []
+        homes += [flow.file for flow in self.workflows.values()]
+        functions = (inspect.unwrap(tool.function) for tool in self.tools.values())
+        homes += [f.__code__.co_filename for f in functions if inspect.isfunction(f)]
+        self._files = list(dict.fromkeys(os.path.realpath(f) for f in homes if os.path.isfile(f)))
 
     def keep(self) -> dict[str, Any]:
         """JSON data that `restore` takes."""
@@ -73,7 +81,7 @@ class Allow:
             _MADE_HERE[self._id] = _MADE_HERE.pop(self._id, self)
             if len(_MADE_HERE) > MAX_KEPT:
                 del _MADE_HERE[next(iter(_MADE_HERE))]
-        return {"id": self._id, **self.describe()}
+        return {"id": self._id, "files": self._files, **self.describe()}
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -110,11 +118,13 @@ class Allow:
                 "or has with more rights. Go on from a process that loads the same definitions.",
             )
         found: dict[str, Any] = {"workflows": flows, "agents": agents, "tools": tools}
-        return cls(
+        allow = cls(
             models=data["models"],
             limits=msgspec.convert(data["limits"], Limits),
             **{kind: items.values() for kind, items in found.items()},
         )
+        allow._files = data.get("files", [])
+        return allow
 
 
 def pick(kind: str, name: Any, allowed: Mapping[str, T]) -> T:

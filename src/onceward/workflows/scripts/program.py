@@ -103,9 +103,17 @@ def _find(run: RunRow) -> Program[Any] | None:
         return None
 
 
+def _lacking(run: RunRow) -> str:
+    try:
+        Allow.restore(run.extra["allow"])
+    except OncewardError as error:
+        return error.message
+    return f"The script of run {run.id} cannot be loaded."
+
+
 @functools.cache
 def _names() -> list[str]:
     return [SCRIPT] if find_spec("pydantic_monty") else []
 
 
-FAMILIES["script"] = Family(_find, _names)
+FAMILIES["script"] = Family(_find, _names, _lacking)
