@@ -141,13 +141,13 @@ class Lines:
 
     async def grant(self, seen: Lease, to: str, *writes: Write) -> Lease:
         """Raise the epoch of a lease whose holder, if it has one, is known to have stopped."""
-        holder, attempts = new_holder(to), seen.attempts + 1 if seen.holder else 0
+        holder = new_holder(to)
         # An expired lease is not stolen, so that a renewal which comes first still counts.
         steal = bool(seen.holder) and (seen.due_in or 0) > 0
         ttl = self.host.timing.lease
-        take = Acquire(seen.line, seen.topic, seen.epoch, holder, seen.run, ttl, steal, attempts)
+        take = Acquire(seen.line, seen.topic, seen.epoch, holder, seen.run, ttl, steal)
         await self.host.commit(self.scope, take, *writes)
-        return replace(seen, epoch=seen.epoch + 1, holder=holder, attempts=attempts)
+        return replace(seen, epoch=seen.epoch + 1, holder=holder)
 
     async def _source(self, line: str) -> RunRow:
         if source := await self.head(line):

@@ -77,8 +77,6 @@ class Lease(Struct, frozen=True, gc=False):
     """Seconds, by the store's clock, until it expires (held) or wants a worker (free)."""
     signals: int = 0
     """Raised by every `Wake`."""
-    attempts: int = 0
-    """Grants by `claim` since the last `Release`."""
 
 
 class Append(Struct, frozen=True):
@@ -112,7 +110,7 @@ class Acquire(Struct, frozen=True):
     """Take a lease for `ttl` seconds, creating it if need be, at epoch `epoch + 1`.
 
     Conflicts unless it stands at `epoch` (a missing lease stands at 0) and is free, expired or
-    being stolen. Sets `topic`, `holder`, `run` and `attempts`; keeps `signals`.
+    being stolen. Sets `topic`, `holder` and `run`; keeps `signals`.
     """
 
     line: str
@@ -122,11 +120,10 @@ class Acquire(Struct, frozen=True):
     run: str
     ttl: float
     steal: bool = False
-    attempts: int = 0
 
 
 class Release(Struct, frozen=True):
-    """Free the batch's fenced lease and zero its attempts; it is due in `due_in`, or never.
+    """Free the batch's fenced lease; it is due in `due_in`, or never.
 
     Conflicts if `signals` is given and is not the stored count, so that no wake-up is lost.
     """
@@ -252,7 +249,7 @@ class Store(Protocol):
         """Take up to `limit` leases that are due or expired, longest overdue first.
 
         Only those with one of `topics`, in `scope` if given and in none of the scopes in `skip`.
-        Each is returned as granted, with its epoch and attempts raised by one.
+        Each is returned as granted, with its epoch raised by one.
         """
 
     def listen(self, hint: Callable[[], None]) -> Callable[[], None]:

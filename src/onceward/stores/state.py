@@ -249,7 +249,7 @@ class Draft:
         names = (name for name in self.due(self.now, topics, scope) if name[0] not in skipped)
         granted = []
         for old in filter(None, map(self.lease, islice(names, max(limit, 0)))):
-            new = replace(old, holder=holder, epoch=old.epoch + 1, attempts=old.attempts + 1)
+            new = replace(old, holder=holder, epoch=old.epoch + 1)
             self.leases[old.scope, old.line] = replace(new, due_in=self.now + ttl)
             granted.append(replace(new, due_in=ttl))
         return granted
@@ -276,7 +276,6 @@ class Draft:
             holder=write.holder,
             run=write.run,
             due_in=self.now + write.ttl,
-            attempts=write.attempts,
         )
 
     def _wake(self, scope: str, write: Wake) -> None:
@@ -303,5 +302,5 @@ class Draft:
         if write.signals not in (None, old.signals):
             raise Conflict(f"The lease on {clamp(old.line)}")
         due = None if write.due_in is None else self.now + write.due_in
-        self.leases[name] = replace(old, holder="", attempts=0, due_in=due)
+        self.leases[name] = replace(old, holder="", due_in=due)
         self.hint |= due is not None

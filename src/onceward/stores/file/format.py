@@ -100,7 +100,6 @@ class LeaseRecord(_Record, tag="lease"):
     run: str
     due_at: float | None
     signals: int
-    attempts: int
 
     def lease(self) -> Lease:
         return Lease(*msgspec.structs.astuple(self))

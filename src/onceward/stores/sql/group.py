@@ -188,9 +188,7 @@ def _state(leases: list[Lease]) -> State:
 
 async def _store_leases(db: Connection, draft: Draft, locked: State) -> None:
     records = {
-        key: (*key, x.topic, x.epoch, x.holder, x.run, x.signals, x.attempts, x.due_in)
-        if x
-        else None
+        key: (*key, x.topic, x.epoch, x.holder, x.run, x.signals, x.due_in) if x else None
         for key, x in draft.leases.items()
     }
     await _store(db, LEASES, records, locked.leases)

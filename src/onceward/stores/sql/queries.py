@@ -156,10 +156,7 @@ async def lock_revisions(db: Connection, keys: Iterable[RowId]) -> dict[RowId, R
 
 
 def _select_leases(db: Connection, args: Args) -> str:
-    return (
-        f"SELECT scope, line, topic, epoch, holder, run, due - {db.now(args)}, signals, attempts "
-        "FROM"
-    )
+    return f"SELECT scope, line, topic, epoch, holder, run, due - {db.now(args)}, signals FROM"
 
 
 async def leases(db: Connection, keys: Iterable[tuple[str, str]], lock: bool) -> list[Lease]:

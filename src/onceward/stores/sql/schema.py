@@ -20,8 +20,8 @@ ROWS = Table(
 LEASES = Table(
     "onceward_leases",
     ("scope", "line"),
-    ("topic", "epoch", "holder", "run", "signals", "attempts", "due"),
-    ("text", "text", "text", "int", "text", "text", "int", "int", "due"),
+    ("topic", "epoch", "holder", "run", "signals", "due"),
+    ("text", "text", "text", "int", "text", "text", "int", "due"),
 )
 
 # Format N is the first N migrations. MySQL commits each DDL statement by itself, so every
@@ -44,9 +44,9 @@ MIGRATIONS: list[list[str]] = [
         """CREATE INDEX onceward_rows_state
             ON onceward_rows (scope, kind, state, sort_at, name){only_state}""",
         """CREATE TABLE IF NOT EXISTS onceward_leases (
-            epoch BIGINT NOT NULL, signals BIGINT NOT NULL, attempts BIGINT NOT NULL,
-            due DOUBLE PRECISION, scope {name}, line {name}, topic {name}, holder {name},
-            run {name}, PRIMARY KEY (scope, line)){table}""",
+            epoch BIGINT NOT NULL, signals BIGINT NOT NULL, due DOUBLE PRECISION,
+            scope {name}, line {name}, topic {name}, holder {name}, run {name},
+            PRIMARY KEY (scope, line)){table}""",
         "CREATE INDEX onceward_leases_due ON onceward_leases (due){only_due}",
         "CREATE INDEX onceward_leases_held ON onceward_leases (holder){only_held}",
     ],

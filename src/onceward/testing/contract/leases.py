@@ -47,11 +47,9 @@ async def _claim(store: Store, limit: int = 100) -> list[str]:
 class LeaseContract:
     async def test_a_grant_is_visible_once_it_is_reported(self, store: Store) -> None:
         assert await store.leases([]) == []
-        await commit(store, Acquire("line", "topic", 0, "one", "run", LONG, attempts=2))
+        await commit(store, Acquire("line", "topic", 0, "one", "run", LONG))
         (lease,) = await store.leases([(SCOPE, "line"), (SCOPE, "other"), ("acme2", "line")])
-        assert replace(lease, due_in=None) == Lease(
-            SCOPE, "line", "topic", 1, "one", "run", attempts=2
-        )
+        assert replace(lease, due_in=None) == Lease(SCOPE, "line", "topic", 1, "one", "run")
         assert lease.due_in == SOON
 
     async def test_a_live_lease_is_refused_to_others(self, store: Store) -> None:
@@ -119,10 +117,10 @@ class LeaseContract:
             assert await positions(store, scope=scope) == []
 
     async def test_a_release_frees_the_lease_and_ends_its_fence(self, store: Store) -> None:
-        await commit(store, Acquire("line", "topic", 0, "one", "run", LONG, attempts=3))
+        await commit(store, Acquire("line", "topic", 0, "one", "run", LONG))
         await commit(store, Release(), Append("line", [entry(1)]), fence=FIRST)
         lease = await lease_of(store)
-        assert (lease.epoch, lease.holder, lease.due_in, lease.attempts) == (1, "", None, 0)
+        assert (lease.epoch, lease.holder, lease.due_in) == (1, "", None)
         with pytest.raises(LeaseLost):
             await commit(store, Append("line", [entry(2)]), fence=FIRST)
         assert await positions(store) == [1]
@@ -228,22 +226,22 @@ class WorkContract:
         await commit(store, take(ttl=BRIEF), Wake("line"))
         await until_due(store)
         (lease,) = await store.claim("worker", ["topic"], LONG, 5)
-        expected = Lease(SCOPE, "line", "topic", 2, "worker", "run-one", signals=1, attempts=1)
+        expected = Lease(SCOPE, "line", "topic", 2, "worker", "run-one", signals=1)
         for seen in (lease, await lease_of(store)):
             assert (replace(seen, due_in=None), seen.due_in) == (expected, SOON)
         assert await _claim(store) == []
         with pytest.raises(LeaseLost):
             await commit(store, Release(), fence=FIRST)
 
-    async def test_attempts_count_claims_since_the_last_release(self, store: Store) -> None:
+    async def test_every_claim_raises_the_epoch(self, store: Store) -> None:
         await commit(store, Wake("line", "topic"))
-        for attempt in (1, 2, 3):
+        for epoch in (1, 2, 3):
             await until_due(store)
             (lease,) = await store.claim("worker", ["topic"], BRIEF, 1)
-            assert (lease.attempts, lease.epoch) == (attempt, attempt)
+            assert lease.epoch == epoch
         await commit(store, Release(0), fence=("line", 3))
         (lease,) = await store.claim("worker", ["topic"], LONG, 1)
-        assert (lease.attempts, lease.epoch) == (1, 4)
+        assert lease.epoch == 4
 
     async def test_the_longest_overdue_is_claimed_first_across_topics(self, store: Store) -> None:
         for line, topic in (("c", "t2"), ("a", "t1"), ("d", "t2"), ("b", "t1")):
