@@ -171,6 +171,7 @@ async def time_console(calls, repeats=5):
                 taken, stats = await page.evaluate(painted)
                 assert f"{calls:,}" in stats, stats
                 times.append(taken)
+                await page.wait_for_selector(".turns > *")  # so that the next tab finds it idle
             medians[name] = statistics.median(times)
     return medians
 

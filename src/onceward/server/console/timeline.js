@@ -26,15 +26,13 @@ export function lanesOf(run, calls, flying) {
   const until = run.ended_at ?? now();
   function add(key, call, start, end) {
     if (!lanes.has(key)) {
-      const usage = { requests: 0, unpriced: 0, usd: 0, input_tokens: 0, output_tokens: 0 };
       const { task, phase = "", branch = "" } = call;
-      lanes.set(key, { key, task, phase, branch, usage, spans: [], urgency: 0 });
+      lanes.set(key, { key, task, phase, branch, label: "", spans: [], urgency: 0 });
     }
     const [lane, tone] = [lanes.get(key), toneOf(call)];
     lane.spans.push({ call, tone, start, end });
-    lane.label ||= call.label;
+    lane.label ||= call.label ?? "";
     lane.urgency = Math.max(lane.urgency, URGENCY[tone] ?? 0);
-    if (call.usage && tone !== "reused") for (const k in lane.usage) lane.usage[k] += call.usage[k];
   }
   const laneKey = (call) => call.task || `${call.phase ?? ""} ${call.branch ?? ""}`;
   for (const call of calls) add(laneKey(call), call, call.at - (call.seconds ?? 0), call.at);
@@ -43,7 +41,7 @@ export function lanesOf(run, calls, flying) {
     if (!gated.has(`${call.label ?? ""} ${call.name}`)) add(laneKey(call), call, call.at, until);
   }
   // A gate knows its agent's label only, so it joins a lane only where that is unambiguous.
-  const labelled = Map.groupBy(lanes.values(), (lane) => lane.label);
+  const labelled = Map.groupBy(run.gates.length ? lanes.values() : [], (lane) => lane.label);
   for (const { id, label, tool, opened_at } of run.gates) {
     const found = (label && labelled.get(label)) || [];
     const call = { type: "gate", name: tool, label, phase: calls.at(-1)?.phase };
@@ -101,6 +99,14 @@ function scaleOf(lanes) {
   return { zone, place, slot, first: busy[0]?.from, last: busy.at(-1)?.to };
 }
 
+function paid(lane) {
+  const usage = { requests: 0, unpriced: 0, usd: 0, input_tokens: 0, output_tokens: 0 };
+  for (const { call, tone } of lane.spans) {
+    if (call.usage && tone !== "reused") for (const name in usage) usage[name] += call.usage[name];
+  }
+  return usage.requests > 0 && spend(usage);
+}
+
 function bars(lane, { place, slot }) {
   const merged = [];
   let reused = 0;
@@ -155,7 +161,7 @@ export function timeline(onSelect) {
         laneName(lane),
       ),
       h("span.track", bars(lane, scale)),
-      h("span.number.muted", lane.usage.requests > 0 && spend(lane.usage)),
+      h("span.number.muted", paid(lane)),
     );
   }
 
