@@ -8,6 +8,7 @@ Delivery is judged at the provider, by what each agent's model was shown.
 import asyncio
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -60,7 +61,7 @@ def prove(messages, agents, store, kill_every=1.5):
     def reply(request):
         user = [m for m in request.messages if m.role == "user"]
         parts = [p.text for m in user for p in m.parts if isinstance(p, Text)]
-        name, *texts = " ".join(parts).split()
+        name, *texts = re.findall(r"agent-\d+|\d+:\d+", " ".join(parts))
         # Two copies of an agent would be shown histories of which neither continues the other.
         if texts[: len(shown[name])] != shown[name][: len(texts)]:
             forks.append(name)

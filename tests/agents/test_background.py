@@ -386,3 +386,14 @@ async def test_a_send_whose_acknowledgement_is_lost_is_not_stored_twice(engine, 
         monkeypatch.setattr(engine.store, "commit", unacknowledged)
         await engine.agents.send("ada", "once", wait=True)
         assert len((await engine.sessions.get(id)).messages) == 4
+
+
+async def test_mail_stays_in_the_history_when_a_task_ends_unexecuted(engine, monkeypatch):
+    async with engine(ScriptedModel(clerical)) as engine:
+        await engine.run(hire("pay the rent"))
+        with monkeypatch.context() as without:
+            without.delitem(LOADED, "clerk")
+            stopped = await engine.agents.stop("ada")
+        await engine.agents.send("ada", "well?", wait=True)
+        told = render((await engine.sessions.get(stopped.id)).messages)
+    assert told.count("user: pay the rent") == 1

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from onceward.errors import OncewardError
 from onceward.journal.calls import Call
-from onceward.journal.entries import Record
+from onceward.journal.entries import Record, read
 from onceward.journal.keys import digest, token
 from onceward.journal.live import Live
 from onceward.jsontext import dumps, loads
@@ -48,6 +48,13 @@ class Letter(Struct, frozen=True):
 
 async def unread(store: Store, scope: str, mailbox: str, limit: int | None) -> list[Row]:
     return await store.find(scope, Query(MAIL, parent=mailbox, limit=limit))
+
+
+async def collected(store: Store, scope: str, line: str) -> list[Text | Media]:
+    """All the mail that a line has taken."""
+    records = (item for _, kind, item in read(await store.load(scope, line)) if kind == "result")
+    taken = [part for r in records if r.kind == Collect.kind for part in r.value or ()]
+    return msgspec.convert(taken, list[Text | Media])
 
 
 async def collect(mailbox: str) -> list[Text | Media]:

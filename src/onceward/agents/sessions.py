@@ -12,17 +12,20 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct
 
-from onceward.agents.messages import Size, extend
+from onceward.agents.mail import collected
+from onceward.agents.messages import Size, extend, weigh
 from onceward.agents.transcripts import History
 from onceward.errors import OncewardError, clamp
 from onceward.journal.entries import read, split
 from onceward.journal.keys import digest, new_id
 from onceward.journal.runs import RunRow, newest_run
 from onceward.jsontext import dumps, loads
+from onceward.models.protocol import Message, Text
 from onceward.records import ENDED
 from onceward.stores.protocol import MAX_NAME, Append, Put, Query, Row, Store, Wake, Write
 
 SESSION = "session"
+INTERRUPTED = "[The task that took the above was cut off. It may have done some of it.]"
 
 
 class Head(Struct, frozen=True, omit_defaults=True):
@@ -132,12 +135,26 @@ async def is_held(store: Store, scope: str, session: SessionRow) -> bool:
     return run is not None and run.status not in ENDED
 
 
-async def unlock_all(store: Store, scope: str, run: RunRow) -> Sequence[Write]:
-    """The writes that free an ending run's sessions and wake the lines that wait for them."""
+async def unlock_all(store: Store, scope: str, run: RunRow, mailbox: str) -> Sequence[Write]:
+    """The writes that free an ending run's sessions and wake the lines that wait for them.
+
+    `mailbox` is the session whose mail the run took, if it is a background agent's task.
+    """
     if run.status == "completed" and not run.resumed_from:
         return []  # each of its tasks freed its own
     rows = await store.find(scope, Query(SESSION, state=run.line))
-    return [write for row in rows for write in _of(row).unlock()]
+    held = {row.key: _of(row) for row in rows}
+    writes: list[Write] = []
+    if mailbox and not run.resumed_from:
+        session = held.get(mailbox) or await fetch(store, scope, mailbox)
+        # A task that is ended from outside, as when it kills its workers, cannot add its own turns.
+        unsaid = session.head.line != run.line and session.holder in ("", run.line)
+        if unsaid and (mail := await collected(store, scope, run.line)):
+            said = History([Message("user", (*mail, Text(INTERRUPTED)))])
+            size = session.head.size + Size(0, weigh(mail))
+            writes.append(session.append(session.head, said, size, run))
+            held[mailbox] = session
+    return writes + [write for session in held.values() for write in session.unlock()]
 
 
 async def segments(store: Store, scope: str, head: Head, start: int) -> dict[int, Segment]:

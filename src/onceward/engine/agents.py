@@ -60,7 +60,7 @@ class LocalCrew(Crew):
         if run.status == "cancelled":
             self.attend(scope, run.line)
         wakes = map(Wake, run.extra.get("wakes", ()))
-        freed = await unlock_all(store, scope, run)
+        freed = await unlock_all(store, scope, run, run.arguments["agent"] if is_task(run) else "")
         return [*wakes, *freed, *await Members(store, scope).ending(run)]
 
     async def _follow(self, scope: str, line: str) -> None:
