@@ -3,47 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from onceward.clock import Clock
+from onceward.stores.callbacks import Hints, settle
 from onceward.stores.protocol import Batch, Entry, Lease, Query, Row, check_sizes
 from onceward.stores.state import Draft, State, seen_at
 
 T = TypeVar("T")
-
-
-def settle(future: asyncio.Future[Any], result: object, error: Exception | None) -> None:
-    if future.cancelled():
-        return
-    if error is None:
-        future.set_result(result)
-    else:
-        future.set_exception(error)
-        future.exception()  # Marks it as seen: a commit need not be awaited.
-
-
-class Hints:
-    """Listeners, each called on its own loop, from any thread."""
-
-    def __init__(self) -> None:
-        self._listeners: dict[object, tuple[asyncio.AbstractEventLoop, Callable[[], None]]] = {}
-
-    def add(self, hint: Callable[[], None]) -> Callable[[], None]:
-        token = object()
-        self._listeners[token] = (asyncio.get_running_loop(), hint)
-
-        def stop() -> None:
-            self._listeners.pop(token, None)
-
-        return stop
-
-    def send(self) -> None:
-        for loop, hint in list(self._listeners.values()):
-            with contextlib.suppress(RuntimeError):  # Its loop has closed.
-                loop.call_soon_threadsafe(hint)
 
 
 class StateStore(ABC):

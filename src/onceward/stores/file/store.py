@@ -12,12 +12,13 @@ from typing import TypeVar
 
 from onceward.clock import Clock
 from onceward.errors import OncewardError
+from onceward.stores.callbacks import settle
 from onceward.stores.file.disk import explain
 from onceward.stores.file.format import journal_path
 from onceward.stores.file.image import Damage, Image
 from onceward.stores.file.log import logger
 from onceward.stores.file.writer import Writer, closed, join
-from onceward.stores.memory import StateStore, settle
+from onceward.stores.memory import StateStore
 from onceward.stores.state import Draft, State
 
 T = TypeVar("T")

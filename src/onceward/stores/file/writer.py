@@ -16,11 +16,11 @@ import filelock
 
 from onceward.clock import Clock
 from onceward.errors import OncewardError, clamp
+from onceward.stores.callbacks import Hints, settle
 from onceward.stores.file.disk import PRIVATE, Disk
 from onceward.stores.file.format import encode_changes
 from onceward.stores.file.image import Damage, Image
 from onceward.stores.file.log import Log
-from onceward.stores.memory import Hints, settle
 from onceward.stores.state import Draft
 
 T = TypeVar("T")

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from onceward.errors import OncewardError
+from onceward.stores.callbacks import settle
 from onceward.stores.protocol import Batch, Entry, Lease, Query, Row, Unavailable, check_sizes
 from onceward.stores.sql import group, queries
 from onceward.stores.sql.connection import Operation, T
@@ -97,9 +98,9 @@ class SqlStore(ABC):
             check_sizes(batch)
             self._waiting.append((group.Packed(batch, self._packer), committed))
         except OncewardError as error:
-            _settle(committed, None, error)
+            settle(committed, None, error)
         except UnicodeError as error:
-            _settle(committed, None, self._trouble("failed", error))
+            settle(committed, None, self._trouble("failed", error))
         else:
             if not self._committing:
                 self._committing = True
@@ -129,7 +130,7 @@ class SqlStore(ABC):
         else:
             refusals, hint = outcome or ({}, False)
             for index, (_, committed) in enumerate(waiting):
-                _settle(committed, None, error or refusals.get(index))
+                settle(committed, None, error or refusals.get(index))
             if hint:
                 self._hint()
         if later:
@@ -147,7 +148,7 @@ class SqlStore(ABC):
 
     def _run_write(self, operation: Operation[T]) -> Awaitable[T]:
         def done(result: T, error: OncewardError | None) -> None:
-            _settle(finished, result, error)
+            settle(finished, result, error)
             self._writes -= 1
             self._note_drained()
 
@@ -158,7 +159,7 @@ class SqlStore(ABC):
 
     def _note_drained(self) -> None:
         if self._drained and not self._committing and not self._writes:
-            _settle(self._drained, None, None)
+            settle(self._drained, None, None)
 
     def _read(self, operation: Operation[T]) -> Awaitable[T]:
         self._check_open()
@@ -265,13 +266,3 @@ class SqlStore(ABC):
             return Unavailable(f"The store {self.url} is not answering ({detail}). Try again.")
         advice = _TROUBLES[kind].format(detail)
         return OncewardError(f"store.{kind}", f"The store {self.url} {advice}")
-
-
-def _settle(future: asyncio.Future[T], result: T, error: OncewardError | None) -> None:
-    if future.done():
-        return
-    if error is None:
-        future.set_result(result)
-    else:
-        future.set_exception(error)
-        future.exception()  # Nobody has to await a commit, so asyncio must not log this.
