@@ -95,6 +95,20 @@ async def test_a_report_splits_cost_and_a_recovery_repeats_no_note(world):
     ]
 
 
+async def test_a_turn_that_is_compacted_ends_its_span_at_once():
+    spans, tracers = InMemorySpanExporter(), TracerProvider()
+    tracers.add_span_processor(SimpleSpanProcessor(spans))
+    world = World()
+    world.reply = lambda request: "word " * 200
+    async with world.engine(on_event=Telemetry(tracers, MeterProvider())) as engine:
+        await engine.task("one", session="chat")
+        spans.clear()
+        await engine.task("two", session="chat", compact_at=50)
+    chats = [span for span in spans.get_finished_spans() if span.name == "chat test"]
+    paid = ["gen_ai.usage.input_tokens" in span.attributes for span in chats]
+    assert paid == [False, True, True]
+
+
 async def test_telemetry_reports_live_calls_only_and_no_text(world):
     assert configured_observer() is None
     spans, reader, tracers = InMemorySpanExporter(), InMemoryMetricReader(), TracerProvider()

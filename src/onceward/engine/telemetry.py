@@ -51,11 +51,11 @@ class Telemetry:
             self._leave(event) if run else self._enter(event)
         elif event.type == "reused":
             self._reused.add(1, {"onceward.call.kind": event.kind})
-        elif run and event.kind in ("model", "tool", "step"):
-            if event.type == "started":
-                self._start(run, event)
-            elif event.type == "result":
-                self._finish(run, event)
+        elif run and event.type == "started" and event.kind in ("model", "tool", "step"):
+            self._start(run, event)
+        # Not by kind: a turn that does not fit starts as "model" and ends as "overflow".
+        elif run and event.type == "result" and event.call in run.calls:
+            self._finish(run, event)
 
     def _enter(self, event: Event) -> None:
         attributes = {
