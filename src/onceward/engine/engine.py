@@ -238,7 +238,7 @@ class Engine:
 
         If another process has it, this waits for that one.
         """
-        line = (await self._row(run)).line
+        line = run.line if isinstance(run, Run) else (await self._row(run)).line
         while True:
             if task := await asyncio.shield(self.lines.recover(line)):
                 return await self._view(await asyncio.shield(task))

@@ -63,8 +63,12 @@ class Lines:
         timeout: float | None,
         idempotency_key: str | None,
     ) -> RunRow:
-        if timeout is not None and not 0 < timeout < math.inf:
-            raise OncewardError("run.invalid", f"A timeout must be over 0 seconds, not {timeout}.")
+        if timeout is not None and not (
+            isinstance(timeout, int | float) and 0 < timeout < math.inf
+        ):
+            raise OncewardError(
+                "run.invalid", f"A timeout is a number of seconds over 0, not {timeout!r}."
+            )
         id = new_id() if idempotency_key is None else identifier(self.scope, str(idempotency_key))
         now = self.host.clock.now()
         return RunRow(

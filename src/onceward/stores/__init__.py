@@ -45,7 +45,13 @@ def store_from(url: str | os.PathLike[str] | None = None, *, read_only: bool = F
 
         return MemoryStore()
     # Only a scheme is echoed: any other part of a malformed URL may be a password.
-    found = f"'{clamp(scheme, 24)}:' is not a kind of store" if rest[:2] == "//" else "Not a URL"
+    if rest[:2] != "//":
+        raise _invalid(
+            f"Not a URL. For a SQLite file, write sqlite:///NAME. A store is one of {_FORMS}"
+        )
+    if "+" in scheme:
+        raise _invalid(f"Leave out the '+driver' part of the URL. A store is one of {_FORMS}")
+    found = f"'{clamp(scheme, 24)}:' is not a kind of store"
     raise _invalid(f"{found}.{suggest(scheme, _SCHEMES)} A store is one of {_FORMS}")
 
 

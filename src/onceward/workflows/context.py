@@ -103,6 +103,8 @@ class Context:
         return_exceptions: bool = False,
     ) -> list[Any]:
         """Run `fn` on each item, in independent branches. Results are in input order."""
+        if not callable(fn):
+            raise OncewardError("workflow.invalid", "map takes the function first: map(fn, items).")
         listed = list(items)
         names = [name_of(key(item) if key else item) for item in listed]
         return await run_branches(names, lambda i: fn(listed[i]), limit, return_exceptions)

@@ -24,7 +24,8 @@ _NOW = "date_part('epoch', now())"
 _TYPES = {"text": "text", "bytes": "bytea", "int": "bigint", "float": "float8", "due": "float8"}
 # A prepared plan is kept while its table grows, so it must not be one that suits a small table.
 _LASTING_PLANS = "SET jit = off" + "".join(
-    f"; SET enable_{plan} = off" for plan in ("seqscan", "bitmapscan", "hashjoin", "mergejoin")
+    f"; SET enable_{plan} = off"
+    for plan in ("seqscan", "bitmapscan", "hashjoin", "mergejoin", "sort")
 )
 _RACES = ("23505", "40001", "40P01")
 # By SQLSTATE, or by its first two characters.
