@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 from msgspec import Struct
@@ -91,6 +91,8 @@ class Agent(Generic[T_co]):
                 raise OncewardError(
                     "agent.invalid", f"An agent has no option {name!r}.{suggest(name, known)}"
                 )
+            if name == "tools" and not isinstance(value, Iterable | None):
+                raise OncewardError("agent.invalid", "tools is a list, as in tools=[read_file].")
             if name == "settings" and isinstance(value, dict):
                 value = _settings(value)
             if value is not None or name == "timeout":
