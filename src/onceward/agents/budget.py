@@ -282,7 +282,7 @@ class Account:
         live.record.gate, awaited = gate.id, gates.wait(gate.id)
         try:
             if not known or known.state == "withdrawn":
-                await live._open(gate)
+                await live.open(gate)
             await live.rest(wake=self._signal)
         finally:
             awaited.cancel()

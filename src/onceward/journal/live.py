@@ -95,11 +95,11 @@ class Live:
                         return known.decision
                     except ValueError as error:
                         message = f"{gate.message} (The last decision failed: {summarise(error)})"
-                        await self._open(replace(gate, message=message))
+                        await self.open(replace(gate, message=message))
                 elif standing := gates.standing(gate):
                     return standing
                 elif not known or known.state == "withdrawn":
-                    await self._open(gate)
+                    await self.open(gate)
                 elif known.expires_at is not None and known.expires_at <= owner.clock.now():
                     # Withdrawing is a compare-and-set, so an answer that was accepted still wins.
                     if await self._change(replace(known, state="withdrawn")):
@@ -114,7 +114,7 @@ class Live:
             if known and known.state == "open" and not gates.is_awaited(gate.id):
                 self._store(replace(known, state="withdrawn"))
 
-    async def _open(self, gate: Gate) -> None:
+    async def open(self, gate: Gate) -> None:
         await self._change(replace(gate, opened_at=self.owner.clock.now()))
 
     def _store(self, gate: Gate) -> asyncio.Future[bool]:
