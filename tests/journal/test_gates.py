@@ -1,6 +1,7 @@
 """Approvals, questions, and the gates that keep a `once` effect from running twice."""
 
 import asyncio
+from datetime import date
 
 import pytest
 from pydantic import BaseModel, field_validator
@@ -277,3 +278,14 @@ async def test_a_gated_step_cannot_be_reached_from_inside_another(world, engine)
 
     assert (await engine.run(indirect())).error.code == "step.outside"
     assert world.log == []
+
+
+async def test_an_answer_that_is_no_date_leaves_the_gate_open(engine):
+    @workflow
+    async def plan(ctx) -> date:
+        return await ctx.ask("When?", answer=date)
+
+    run = await engine.run(plan())
+    assert (await refusal(engine.answer(run.gates[0], "tomorrow"))).code == "gate.invalid_answer"
+    await engine.answer(run.gates[0], "2030-01-02")
+    assert (await engine.resume(run)).output == date(2030, 1, 2)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import functools
+from datetime import date, datetime, time
 from typing import Any
+from uuid import UUID
 
 from msgspec.structs import replace
 
@@ -176,15 +179,20 @@ def _validated(gate: Gate, decision: Decision) -> Decision:
     return replace(decision, arguments=edits)
 
 
-def schema_problem(value: Any, schema: dict[str, Any]) -> str:
+def schema_problem(value: Any, schema: dict[str, Any], *, formats: bool = False) -> str:
     """Why `value` does not fit a JSON Schema, or nothing."""
     if not schema or (len(schema) == 1 and schema.get("type") == _TYPES.get(type(value), "")):
         return ""
     import jsonschema
     import referencing
 
+    checker = jsonschema.FormatChecker(())
+    for name, kind in _FORMATS.items() if formats else ():
+        checker.checks(name, ValueError)(functools.partial(_reads_as, kind))
     # An empty registry keeps a `$ref` from being fetched.
-    validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
+    validator = jsonschema.Draft202012Validator(
+        schema, registry=referencing.Registry(), format_checker=checker
+    )
     error = jsonschema.exceptions.best_match(validator.iter_errors(value))
     if error is None:
         return ""
@@ -193,8 +201,14 @@ def schema_problem(value: Any, schema: dict[str, Any]) -> str:
 
 
 _TYPES = {str: "string", bool: "boolean", int: "integer"}
+_FORMATS = {"date": date, "date-time": datetime, "time": time, "uuid": UUID}
+
+
+def _reads_as(kind: type, value: Any) -> bool:
+    """By the decoder that the workflow uses, so that the two agree."""
+    return not isinstance(value, str) or codec_for(kind).decode(value) is not None
 
 
 def _conform(value: Any, schema: dict[str, Any], code: str, what: str) -> None:
-    if problem := schema_problem(value, schema):
+    if problem := schema_problem(value, schema, formats=True):
         raise OncewardError(code, f"{what} cannot be used: {problem}. The gate is still open.")
