@@ -279,3 +279,8 @@ def test_a_refusal_says_what_to_write(annotation, value, advice):
 def test_a_steps_unusable_option_is_refused_where_it_is_written(options):
     with pytest.raises(OncewardError, match=f"The {next(iter(options))} of len"):
         step(effect="read", **options)(len)
+
+
+def test_a_steps_unknown_option_suggests_the_nearest():
+    with pytest.raises(OncewardError, match="Did you mean 'approval'"):
+        step(approve=True)(len)

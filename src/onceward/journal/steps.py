@@ -11,7 +11,7 @@ import random
 import warnings
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, get_args, overload
+from typing import Any, Generic, Never, ParamSpec, Protocol, TypeVar, get_args, overload
 
 from onceward.errors import OncewardError, suggest
 from onceward.journal.calls import in_workflow
@@ -30,6 +30,7 @@ Approval = bool | Callable[..., bool]
 
 MAX_THREADS = 64
 FIRST_BACKOFF, MAX_BACKOFF = 0.25, 30.0
+_OPTIONS = ("effect", "approval", "retries", "timeout", "name")
 
 
 @functools.cache
@@ -49,7 +50,11 @@ class Step(Generic[P, T]):
         retries: int = 0,
         timeout: float | None = None,
         name: str | None = None,
+        **unknown: Never,
     ) -> None:
+        for option in unknown:
+            hint = suggest(option, _OPTIONS) or f" It takes {', '.join(_OPTIONS)}."
+            raise OncewardError("step.invalid", f"A step or tool has no option {option!r}.{hint}")
         if not callable(function):
             raise OncewardError("step.invalid", 'Give options by name, as in @step(effect="read").')
         functools.update_wrapper(self, function, updated=())
