@@ -22,12 +22,17 @@ if TYPE_CHECKING:
     from onceward.models.protocol import Media as Media
     from onceward.models.protocol import Settings as Settings
     from onceward.records import Budget as Budget
+    from onceward.records import Cost as Cost
     from onceward.records import Decision as Decision
+    from onceward.records import Earlier as Earlier
     from onceward.records import Event as Event
     from onceward.records import Failure as Failure
     from onceward.records import Gate as Gate
+    from onceward.records import Planned as Planned
     from onceward.records import Preview as Preview
+    from onceward.records import Report as Report
     from onceward.records import Run as Run
+    from onceward.records import Turn as Turn
     from onceward.records import Usage as Usage
     from onceward.workflows.context import Context as Context
     from onceward.workflows.definition import Workflow as Workflow
@@ -48,7 +53,21 @@ _HOMES = {
     "journal.live": ("idempotency_key",),
     "journal.steps": ("Step", "step"),
     "models.protocol": ("Media", "Settings"),
-    "records": ("Budget", "Decision", "Event", "Failure", "Gate", "Preview", "Run", "Usage"),
+    "records": (
+        "Budget",
+        "Decision",
+        "Event",
+        "Failure",
+        "Gate",
+        "Preview",
+        "Run",
+        "Usage",
+        "Cost",
+        "Earlier",
+        "Planned",
+        "Report",
+        "Turn",
+    ),
     "workflows.context": ("Context",),
     "workflows.definition": ("Workflow", "workflow"),
     "workflows.scripts": ("Allow", "Script"),

@@ -259,18 +259,19 @@ async def test_a_store_that_fails_is_an_error_and_no_refusal(site):
 
 
 @pytest.mark.parametrize("ending", ["completed", "raised", "cancelled", "timed out", "unstarted"])
-async def test_every_ending_frees_the_lease_and_commits_its_programs_rows(site, ending):
+async def test_every_ending_frees_the_lease_and_commits_its_rows(site, ending):
     @workflow
     async def ends(ctx) -> int:
         await asyncio.sleep(50 if ending in ("cancelled", "timed out") else 0)
         return 1 // (ending != "raised")
 
-    async def record(store, scope, run):
+    async def record(scope, run):
         asked.append(run.status)
         # The first answer is out of date, as after a rival's write.
         return [Put(Row("outcome", run.id, b"1", 7 * (len(asked) == 1), state=run.status))]
 
-    engine, ends.ending, asked = await site.engine(), record, []
+    engine, asked = await site.engine(), []
+    engine.host.endings.append(record)
     run = await engine.start(ends(), timeout=0.05 if ending == "timed out" else None)
     if ending == "unstarted":
         await engine.cancel(run)

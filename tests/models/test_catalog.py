@@ -117,6 +117,15 @@ async def test_an_endpoint_gets_only_its_own_key(provider, bind, monkeypatch):
         await bind("stranger:x", endpoints=endpoints).complete(ask())
 
 
+async def test_an_endpoint_gets_no_header_meant_for_another_provider(provider, bind, monkeypatch):
+    monkeypatch.setenv("OTHER_KEY", KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway-Key: hunter2")
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-hunter2")
+    endpoints = {"other": Endpoint(f"{provider.url}/v1", api_key_env="OTHER_KEY")}
+    await bind("other:m", endpoints=endpoints).complete(ask())
+    assert provider.headers and "hunter2" not in str(provider.headers)
+
+
 async def test_anthropic_takes_a_bearer_token(provider, bind, monkeypatch):
     monkeypatch.delenv("ANTHROPIC_API_KEY")
     monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", KEY)

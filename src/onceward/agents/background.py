@@ -14,7 +14,7 @@ import msgspec
 from onceward.agents.budget import payers
 from onceward.agents.definition import LOADED, Agent, Prompt, TaskFailed, TaskResult, parts_of
 from onceward.agents.mail import MAIL, Letter, Origin
-from onceward.agents.members import AgentInfo, Member, Members, Receipt, notice_key
+from onceward.agents.members import AgentInfo, Member, Members, Receipt, line_of, notice_key
 from onceward.agents.roster import Caller, Retention, Roster, RosterEntry, check_name, normalise
 from onceward.agents.runtime import FRAME, runtime
 from onceward.agents.waiting import attend, crew, ending_of, query
@@ -184,7 +184,7 @@ class Spawn(AgentCall):
 
     async def perform(self, live: Live) -> Any:
         if earlier := await self._acted_before(live):
-            message = f"{self._agent.name} was spawned before in this line, and had an effect."
+            message = f"{self._agent.name} was spawned before in this line, and may have acted."
             decision = await live.ask(gate_for(self, "repeat", message, earlier=earlier))
             if decision.verdict == "deny":
                 deny(live.record, decision)
@@ -217,20 +217,32 @@ class Spawn(AgentCall):
         return msgspec.to_builtins(member.receipt())
 
     async def _acted_before(self, live: Live) -> Earlier | None:
-        """A spawn that this one may repeat, whose agent started a `once` effect.
+        """A spawn that this one may repeat, whose agent started a `once` effect or still may.
 
         The new agent has a line of its own, so no gate there could know of that effect.
         """
         for record in live.owner.ledger.unused():
             spawned = (record.kind, record.name) == (self.kind, self.name) and not record.error
             if spawned and record.arguments["agent"] == self._agent.name:
-                line = self.decode(record).line
-                entries = await query(live, lambda store, scope: store.load(scope, line))  # noqa: B023
-                if any(kind == "intent" for _, kind, _ in read(entries)):
+                receipt = self.decode(record)
+                if await self._may_have_acted(live, receipt):
                     return Earlier(
-                        str(record.seq), line, record.arguments, "returned", record.value
+                        str(record.seq), receipt.line, record.arguments, "returned", record.value
                     )
         return None
+
+    async def _may_have_acted(self, live: Live, receipt: Receipt) -> bool:
+        # The row first: a task that ends in between has its intents in the journal by then.
+        member = await self.ask(live, lambda known: known.get(receipt.agent))
+        effects = (getattr(tool, "effect", "once") for tool in self._agent.tools)
+        if member and member.busy and "once" in effects:
+            return True
+        for task in range(receipt.task, (member.task if member else receipt.task) + 1):
+            line = line_of(receipt.agent, task)
+            entries = await query(live, lambda store, scope, line: store.load(scope, line), line)
+            if any(kind == "intent" for _, kind, _ in read(entries)):
+                return True
+        return False
 
 
 class Enrol(AgentCall):

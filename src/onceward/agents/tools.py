@@ -77,6 +77,12 @@ class Tool(Step[P, T]):
         return ToolUse(self, values, slots)
 
 
+def captures(tool: Any) -> bool:
+    """Whether another tool of the same name may hold other things, such as another tenant's."""
+    function: Any = getattr(tool, "function", None)
+    return inspect.ismethod(function) or bool(getattr(inspect.unwrap(function), "__closure__", 0))
+
+
 def _documented(docstring: str, schema: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """Move what a Google, NumPy or Sphinx docstring says of each parameter into the schema."""
     import docstring_parser

@@ -21,7 +21,7 @@ from onceward.engine.host import Host
 from onceward.engine.lines import Lines, Revision
 from onceward.engine.reports import report, transcript
 from onceward.engine.sessions import Sessions
-from onceward.engine.telemetry import configured_observer
+from onceward.engine.telemetry import Telemetry, configured_observer
 from onceward.engine.views import views
 from onceward.engine.worker import Worker
 from onceward.errors import OncewardError, suggest
@@ -33,6 +33,7 @@ from onceward.models.config import Config, load_config
 from onceward.models.protocol import Model
 from onceward.records import (
     STATUSES,
+    UNFINISHED,
     Budget,
     Decision,
     Event,
@@ -92,7 +93,8 @@ class Engine:
             self.host.observers.append(on_event)
 
     async def __aenter__(self) -> Self:
-        if not self.host.is_open and (telemetry := configured_observer()):
+        known = any(isinstance(observer, Telemetry) for observer in self.host.observers)
+        if not known and (telemetry := configured_observer()):
             self.host.observers.append(telemetry)
         await self.host.open()
         return self
@@ -243,7 +245,7 @@ class Engine:
             if task := await asyncio.shield(self.lines.recover(line)):
                 return await self._view(await asyncio.shield(task))
             found = await self._newest(line)
-            if found.status not in ("queued", "running", "parked"):
+            if found.status not in UNFINISHED:
                 return await self._view(found)
             await asyncio.sleep(0.05)
 
@@ -265,7 +267,7 @@ class Engine:
             async with asyncio.timeout(self.host.timing.cancel_grace + 5):
                 while True:
                     await self.lines.cancel(line, self.owner)
-                    if (await self._newest(line)).status not in ("queued", "running", "parked"):
+                    if (await self._newest(line)).status not in UNFINISHED:
                         break
                     await asyncio.sleep(0.05)
         return await self._view(await self._newest(line))

@@ -7,7 +7,6 @@ import contextlib
 import contextvars
 import logging
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import onceward.workflows.scripts  # noqa: F401  (every worker can run scripts)
@@ -41,7 +40,7 @@ from onceward.stores.protocol import (
     Store,
     Write,
 )
-from onceward.workflows.programs import Program, program_of
+from onceward.workflows.programs import Program
 
 log = logging.getLogger("onceward")
 SUSPECT_STALLS = 3
@@ -67,7 +66,7 @@ class Host:
         self.grace_ends = 0.0
         """On the loop's clock. Lines that a stopped worker's runs started share its grace."""
         self.endings: list[Ending] = []
-        """Asked at the ending of every run, before its program is."""
+        """Each gives writes to commit with a run's ending, and is asked again after a conflict."""
         self.notices, self.resources = Notices(), Resources()
         self.shared: dict[Any, Any] = {Notices: self.notices, Resources: self.resources}
         """What every execution finds in its memo."""
@@ -207,7 +206,7 @@ class Host:
             self.observers,
         )
         self.equip(owner)
-        endings = self._endings(program)
+        endings = Endings(self.endings, self.notices)
         supervisor = Supervisor(owner, lease, endings, fresh=fresh, attended=not claimed)
         self.keeper.hold(lease, supervisor.observe)
         self._supervisors[task] = supervisor
@@ -260,12 +259,8 @@ class Host:
         """End a run without executing it, and free its lease."""
         run.status, run.error, run.ended_at = status, error, self.clock.now()
         run.waiting, run.wakes_at, run.epoch = "", None, lease.epoch
-        endings = self._endings(program_of(run))
+        endings = Endings(self.endings, self.notices)
         await endings.commit(self.store, lease, run, self.timing.append_timeout)
-
-    def _endings(self, program: Program[Any] | None) -> Endings:
-        own = [partial(program.ending, self.store)] if program else []
-        return Endings([*self.endings, *own], self.notices)
 
     async def open_gates(self, scope: str, line: str) -> Gates:
         return await open_gates(self.store, scope, line)

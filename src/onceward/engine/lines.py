@@ -19,7 +19,7 @@ from onceward.journal.gates import Gates, put_gate
 from onceward.journal.keys import identifier, new_id
 from onceward.journal.leases import is_available, new_holder
 from onceward.journal.preview import DryRun
-from onceward.journal.runs import CANCEL, RunRow, newest_run
+from onceward.journal.runs import CANCEL, RUN, RunRow, newest_run, run_of
 from onceward.jsontext import dumps
 from onceward.records import ENDED, UNFINISHED, Budget, Failure, Preview, Usage
 from onceward.stores.protocol import (
@@ -71,7 +71,7 @@ class Lines:
             )
         id = new_id() if idempotency_key is None else identifier(self.scope, str(idempotency_key))
         now = self.host.clock.now()
-        return RunRow(
+        run = RunRow(
             id=id,
             line=id,
             workflow=invocation.program.name,
@@ -89,16 +89,18 @@ class Lines:
                 {} if idempotency_key is None else {"nonce": new_id()}
             ),
         )
+        invocation.program.started(run)
+        return run
 
     async def existing(self, run: RunRow) -> RunRow | None:
         """The newest run of the line that an idempotency key already started."""
         head = await self.head(run.line)
-        if head and head.resumed_from is None:
-            same = head.workflow == run.workflow and head.arguments == run.arguments
-            if not same:
+        if head and (row := await self.store.get(self.scope, RUN, run.line)):
+            first = await run_of(row).fill(self.store, self.scope)
+            if (first.workflow, first.arguments) != (run.workflow, run.arguments):
                 raise OncewardError(
                     "run.key_reused",
-                    f"That idempotency key started run {head.id} with another workflow or other "
+                    f"That idempotency key started run {first.id} with another workflow or other "
                     "arguments. Use a new key for new work.",
                 )
         return head

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from onceward.clock import Clock
+from onceward.errors import OncewardError
 from onceward.journal.alarms import Alarms
 from onceward.journal.calls import Call, Place
 from onceward.journal.entries import FORMAT, MAX_VALUE_BYTES, Begin, Marked, Note, Record, Reused
@@ -42,6 +43,14 @@ class Timing(Struct, frozen=True):
     """A run waits in memory for a timer that is due sooner than this."""
     cancel_grace: float = 10.0
     """How long a cancelled workflow's `finally` blocks may take."""
+
+    def __post_init__(self) -> None:
+        for name in ("lease", "append_timeout", "park_after"):
+            value, least = getattr(self, name), 0 if name == "park_after" else 0.001
+            if not (isinstance(value, int | float) and value >= least):
+                raise OncewardError(
+                    "engine.invalid", f"{name} is in seconds, from {least} up: {value!r:.80}."
+                )
 
 
 class Owner(Execution):

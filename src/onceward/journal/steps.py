@@ -142,6 +142,9 @@ class Step(Generic[P, T]):
 
 
 class StepCall(EffectCall):
+    _may_go_on = False
+    """A `once` call timed out. Its error is not for a model, which would only call it again."""
+
     def __init__(self, step: Step[..., Any], values: dict[str, Any]) -> None:
         self.step, self.name, self.effect = step, step.name, step.effect
         self.values = self.arguments = values
@@ -196,7 +199,7 @@ class StepCall(EffectCall):
                     backoff = min(FIRST_BACKOFF * 2 ** min(attempt, 10), MAX_BACKOFF)
                     await live.owner.clock.sleep(backoff * random.uniform(0.5, 1))
                     attempt += 1
-                elif self.hands_over_errors and not live.task.cancelling():
+                elif self.hands_over_errors and not (self._may_go_on or live.task.cancelling()):
                     live.record.error, live.record.handled = freeze(error), True
                     return None
                 else:
@@ -214,6 +217,7 @@ class StepCall(EffectCall):
                 return await step.invoke(self.values)
         except TimeoutError:
             if limit.expired():
+                self._may_go_on = self.effect == "once"
                 raise TimeoutError(f"{step.name} took over {step.timeout:g} s") from None
             raise
 

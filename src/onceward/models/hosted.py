@@ -212,13 +212,17 @@ class HostedModel(ABC):
     def _connect(self) -> Any:
         import httpx2
 
-        return self._open(
+        client = self._open(
             importlib.import_module(self.sdk),
             base_url=self.provider,
             api_key=self._key() or "none",
             max_retries=0,
             timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
         )
+        if self._third_party and self._key_env != self.key_env:
+            # The SDK took these from variables that are meant for its own provider.
+            client._custom_headers, client.organization, client.project = {}, None, None
+        return client
 
     def _lane(self) -> _Lane:
         loop = asyncio.get_running_loop()

@@ -18,6 +18,9 @@ from onceward.journal.keys import digest
 MIN_SECRET = 8
 """Hiding shorter values, such as DEBUG=1, would garble every result."""
 
+_KEY_OPTION = re.compile(r"\0-+([\w-]*(?:key|token|secret|password))[=\0]([^\0]+)", re.IGNORECASE)
+_PASSWORD = re.compile(r"://[^\s:/@]*:([^\s@]+)@")
+
 Word = str | os.PathLike[str]
 Pairs = tuple[tuple[str, str], ...]
 
@@ -58,6 +61,8 @@ class Address(Struct, frozen=True):
         url = urlsplit(self.url)
         pairs = [*self.env, *self.headers, *parse_qsl(url.query), ("password", url.password or "")]
         pairs += [(name, value.rpartition(" ")[2]) for name, value in self.headers]
+        pairs += _KEY_OPTION.findall("\0".join(self.command))
+        pairs += [("password", found) for found in _PASSWORD.findall(" ".join(self.command))]
         names = {value: f"[{name}]" for name, value in pairs if len(value) >= MIN_SECRET}
         if not names:
             return data

@@ -17,7 +17,7 @@ from onceward.errors import OncewardError, clamp
 from onceward.journal.runs import RUN, RunRow, is_id, run_of
 from onceward.jsontext import dumps
 from onceward.models.protocol import ToolSpec
-from onceward.records import Budget
+from onceward.records import UNFINISHED, Budget
 from onceward.stores.protocol import Query
 from onceward.toolsets.workflow_notice import notice, preview_summary
 from onceward.workflows.programs import Program
@@ -110,7 +110,7 @@ class Desk:
         """Cancel a run. What it recorded is kept, and resume_run can go on from there."""
         await self._lines.cancel((await self.newest(run)).line, self._caller.owner)
         head = await self.newest(run)
-        status = "stopping" if head.status in ("queued", "running", "parked") else head.status
+        status = "stopping" if head.status in UNFINISHED else head.status
         return {"run": head.id, "status": status}
 
     async def newest(self, run: str) -> RunRow:

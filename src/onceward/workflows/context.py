@@ -28,7 +28,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 MAX_NOTE = 64 * 1024
 
-_NAMELESS = Agent("")
+NAMELESS = Agent("")
 _entropy = random.SystemRandom()
 
 
@@ -43,7 +43,7 @@ def split_task(
     """The agent, the prompt and the task's own options, from `(prompt)` or `(agent, prompt)`."""
     if isinstance(first, Agent) == (second is None):
         raise OncewardError("agent.invalid", "Give a prompt, or an Agent and then a prompt.")
-    agent, prompt = (first, second) if isinstance(first, Agent) else (_NAMELESS, first)
+    agent, prompt = (first, second) if isinstance(first, Agent) else (NAMELESS, first)
     assert prompt is not None
     own = TaskOptions.__annotations__.keys() - Options.__annotations__.keys()
     task = {name: value for name in own if (value := options.pop(name, None)) is not None}

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from onceward.errors import OncewardError
 from onceward.journal.runs import RunRow
-from onceward.stores.protocol import Store, Write
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -36,16 +35,12 @@ class Program(Generic[T_co]):
         """A run's `extra`, with what another process needs in order to find this program."""
         return extra
 
+    def started(self, run: RunRow) -> None:
+        """This process is about to store `run`, the first of its line."""
+
     async def execute(self, arguments: dict[str, Any]) -> Any:
         """The body, on the workflow's loop."""
         raise NotImplementedError
-
-    async def ending(self, store: Store, scope: str, run: RunRow) -> Sequence[Write]:
-        """Writes to commit with `run`'s completion, failure or cancellation.
-
-        It is asked again after a conflict, so it reads afresh and changes nothing itself.
-        """
-        return ()
 
     def output_of(self, data: Any) -> T_co:
         """Raises `ValueError` if `data` no longer fits its type."""

@@ -19,6 +19,8 @@ from onceward.workflows.programs import FAMILIES, Family, Invocation, Program
 
 _VARIANTS: dict[str, Agent[Any]] = {}
 """Agents that were made for one call, by a hash of their options."""
+_BY_LINE: dict[str, Agent[Any]] = {}
+"""The same, by line: equal options may hide tools that captured another tenant's things."""
 MAX_VARIANTS = 1000
 
 
@@ -29,6 +31,10 @@ class TaskProgram(Program[Any]):
         self._codec = agent.codec
         functions = (getattr(tool, "function", None) for tool in agent.tools)
         self.file = next((inspect.getfile(f) for f in functions if inspect.isfunction(f)), "")
+
+    def started(self, run: RunRow) -> None:
+        if "agent" in run.arguments:
+            _keep(_BY_LINE, run.line, _BY_LINE.get(run.line, self._agent))
 
     async def execute(self, arguments: dict[str, Any]) -> Any:
         prompt = msgspec.convert(arguments["prompt"], str | list[str | Media])
@@ -46,11 +52,15 @@ def task_invocation(agent: Agent[Any], prompt: Prompt, task: dict[str, Any]) -> 
     if definition.LOADED.get(name) is not agent:
         arguments["agent"] = _options(agent)
         name = identifier(arguments["agent"])[:8]
-        _VARIANTS.pop(name, None)
-        _VARIANTS[name] = agent
-        if len(_VARIANTS) > MAX_VARIANTS:
-            del _VARIANTS[next(iter(_VARIANTS))]
+        _keep(_VARIANTS, name, agent)
     return Invocation(TaskProgram(f"task:{name}", agent), arguments)
+
+
+def _keep(agents: dict[str, Agent[Any]], key: str, agent: Agent[Any]) -> None:
+    agents.pop(key, None)
+    agents[key] = agent
+    if len(agents) > MAX_VARIANTS:
+        del agents[next(iter(agents))]
 
 
 def _options(agent: Agent[Any]) -> dict[str, Any]:
@@ -73,6 +83,8 @@ def _options(agent: Agent[Any]) -> dict[str, Any]:
 
 def _find(run: RunRow) -> Program[Any] | None:
     name, options = run.workflow.removeprefix("task:"), (run.arguments or {}).get("agent")
+    if own := _BY_LINE.get(run.line):
+        return TaskProgram(run.workflow, own)
     agent = _VARIANTS.get(name) if options else definition.LOADED.get(name)
     if agent is None and options and all(tool in tools.LOADED for tool in options["tools"]):
         options = {**options, "tools": [tools.LOADED[tool] for tool in options["tools"]]}
@@ -80,6 +92,8 @@ def _find(run: RunRow) -> Program[Any] | None:
         options["budget"] = msgspec.convert(options.get("budget"), Budget | None)
         agent = Agent("", **options)
         agent.name = label
+    if agent and options and any(map(tools.captures, agent.tools)):
+        return None
     return TaskProgram(run.workflow, agent) if agent else None
 
 

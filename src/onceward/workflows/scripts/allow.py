@@ -150,11 +150,9 @@ def _rights(tools: Iterable[Any]) -> dict[str, bool]:
     rights = {}
     for tool in tools:
         name = getattr(tool, "name", type(tool).__name__)
-        function: Any = getattr(tool, "function", None)
         if home := getattr(tool, "home", None):
             name += f"@{home.id}"
-        elif inspect.ismethod(function) or getattr(inspect.unwrap(function), "__closure__", None):
-            # Another of the same name may have captured another tenant's things.
+        elif loaded_tools.captures(tool):
             name += f"@{_PROCESS}.{id(tool)}"
         rights[name] = bool(getattr(tool, "approval", False))
     return rights

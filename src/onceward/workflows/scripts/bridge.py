@@ -19,7 +19,7 @@ from onceward.journal.facts import Question
 from onceward.journal.gates import schema_problem
 from onceward.journal.values import Codec, codec_for
 from onceward.workflows.branches import name_of, run_branches
-from onceward.workflows.context import Context
+from onceward.workflows.context import NAMELESS, Context
 from onceward.workflows.scripts.allow import Allow, pick
 from onceward.workflows.scripts.crossing import OverLimit, bounded_schema
 from onceward.workflows.scripts.sandbox import ROOT, BranchId, Request, Result, Sandbox, Turn
@@ -155,7 +155,7 @@ class Bridge:
             options = {k: v for k, v in asdict(msgspec.convert(given, AgentOptions)).items() if v}
         except msgspec.ValidationError as error:
             raise OncewardError("agent.invalid", f"Bad options: {error}.") from None
-        agent: Agent[Any] = _NAMELESS
+        agent: Agent[Any] = NAMELESS
         if "agent" in options:
             agent = pick("agent", options.pop("agent"), allow.agents)
             if fixed := options.keys() & {"instructions", "model", "tools"}:
@@ -205,9 +205,6 @@ class Bridge:
 
     async def _do_sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
-
-
-_NAMELESS = Agent("")
 
 
 def _enter_phase(phase: str) -> None:
