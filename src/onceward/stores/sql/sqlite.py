@@ -220,6 +220,8 @@ async def _prepare(db: Connection) -> None:
     await db.fetch("PRAGMA journal_mode = WAL")
     await db.execute("PRAGMA synchronous = FULL")
     await db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync stops at the drive's cache.
+    # A sync costs more while the log still grows, so start it over sooner than the default 1,000.
+    await db.fetch("PRAGMA wal_autocheckpoint = 128")
     await db.fetch(f"PRAGMA journal_size_limit = {64 * 1024 * 1024}")
     await schema.migrate(db)
 
