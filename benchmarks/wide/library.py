@@ -10,7 +10,7 @@ from typing import NamedTuple
 from benchmarks.texts import make_texts
 from benchmarks.wide import flows
 from onceward import Engine
-from onceward.testing.scripted import ScriptedModel, call, prompt_of, turn_of
+from onceward.testing.scripted import ScriptedModel, call, turn_of
 
 HTTP_TURNS = 3
 
@@ -32,7 +32,7 @@ def peak_megabytes():
 
 def reply(request):
     """A prompt that starts with a number gets that many tool calls."""
-    first, turn = prompt_of(request).partition(" ")[0], turn_of(request)
+    first, turn = request.messages[0].parts[0].text.partition(" ")[0], turn_of(request)
     return call("lookup0", index=turn) if first.isdecimal() and turn < int(first) else "Done."
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from msgspec import Struct
@@ -30,7 +30,8 @@ class _Reuse(Struct, eq=False):
 class Ledger:
     """A line's journal as one run sees it when it starts. What it then writes is not added."""
 
-    def __init__(self, entries: Sequence[Entry], run: RunRow) -> None:
+    def __init__(self, entries: list[Entry], run: RunRow) -> None:
+        """Empties `entries` as it reads, so that no payload is in memory twice."""
         self.run = run
         self.last = entries[-1].seq if entries else 0
         self.begun = False
@@ -54,9 +55,10 @@ class Ledger:
         """For a key, the position of its last intent."""
         self.records: dict[int, Record] = {}
         self._doubts: dict[tuple[str, int], Intent] = {}
-        self._load(entries)
+        entries.reverse()
+        self._load(entries.pop() for _ in range(len(entries)))
 
-    def _load(self, entries: Sequence[Entry]) -> None:
+    def _load(self, entries: Iterable[Entry]) -> None:
         records, intents, sent = self.records, dict[int, Intent](), dict[tuple[str, str], Sent]()
         part, begin, age, mine = "", Begin(FORMAT, 0.0, ""), 0, False
         reuses: dict[int, _Reuse] = {}

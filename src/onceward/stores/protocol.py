@@ -222,7 +222,7 @@ class Store(Protocol):
     async def load(
         self, scope: str, stream: str, after: int = 0, limit: int | None = None
     ) -> list[Entry]:
-        """A stream's entries past position `after`, in order."""
+        """A new list of a stream's entries past position `after`, in order."""
 
     async def get(self, scope: str, kind: str, key: str) -> Row | None: ...
 

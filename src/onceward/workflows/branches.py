@@ -13,7 +13,7 @@ from onceward.errors import OncewardError
 from onceward.journal.calls import PLACE, Branch, here
 from onceward.journal.keys import describe, digest
 
-MAX_OPEN_BRANCHES = 10_000
+MAX_OPEN_BRANCHES = 2_000
 
 
 def name_of(item: Any) -> str:
