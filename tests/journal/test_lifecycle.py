@@ -177,3 +177,21 @@ async def test_a_step_outside_a_workflow_is_refused(world):
     with pytest.raises(OncewardError, match=r"send\.function"):
         world.send("hi")
     assert await world.send.function("hi") == "sent hi"
+
+
+async def test_cancelling_a_limited_map_starts_no_further_item(world, engine):
+    @workflow
+    async def limited(ctx) -> str:
+        async def one(n):
+            await world.write(str(n))
+            await asyncio.sleep(50)
+
+        try:
+            async with asyncio.timeout(0.2):
+                await ctx.map(one, range(10), limit=2)
+        except TimeoutError:
+            return "stopped"
+        return "finished"
+
+    assert (await engine.run(limited())).output == "stopped"
+    assert sorted(world.log) == ["write 0", "write 1"]

@@ -59,9 +59,10 @@ async def run_branches(
     waiting = iter(range(len(paths)))
 
     async def run_in_turn() -> None:
-        for index in waiting:
+        turn = asyncio.current_task()
+        while turn and not turn.cancelling() and (index := next(waiting, None)) is not None:
             # A task of its own, so that one item's context variables never reach the next.
-            await asyncio.gather(run(index), return_exceptions=True)
+            await asyncio.create_task(run(index))
 
     limit = limit or MAX_OPEN_BRANCHES
     work = map(run, waiting) if len(paths) <= limit else (run_in_turn() for _ in range(limit))
