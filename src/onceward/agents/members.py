@@ -15,7 +15,7 @@ from msgspec import Struct
 from onceward.agents.mail import MAX_MESSAGES, Letter, Origin, unread
 from onceward.agents.roster import Caller, Roster, RosterEntry, normalise
 from onceward.errors import OncewardError, suggest
-from onceward.journal.gates import GATE, gate_of
+from onceward.journal.endings import open_gates
 from onceward.journal.keys import identifier, new_id
 from onceward.journal.runs import CANCEL, RUN, RunRow, is_id, newest_run
 from onceward.jsontext import dumps, loads
@@ -234,15 +234,14 @@ class Members:
         store, scope, entry = self.store, self.scope, member.entry
         task: dict[str, Any] = {}
         if run := await newest_run(store, scope, line or member.line):
-            open_gates = Query(GATE, parent=run.line, state="open")
-            rows = [] if run.status in ENDED else await store.find(scope, open_gates)
+            gates = [] if run.status in ENDED else (await open_gates(store, scope, run.line)).open()
             task = {
                 "status": run.status,
                 "run_id": run.id,
                 "output": (await run.fill(store, scope)).output,
                 "error": run.error,
                 "usage": run.usage + run.saved,
-                "gates": [gate_of(row) for row in rows],
+                "gates": gates,
                 "locator": store.locate(scope, run.line, run.id),
             }
         return AgentInfo(

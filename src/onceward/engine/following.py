@@ -10,10 +10,10 @@ from collections.abc import AsyncGenerator, Iterator
 
 from onceward.engine.host import Host
 from onceward.engine.reports import Story, position
-from onceward.journal.gates import GATE, gate_of
+from onceward.journal.endings import open_gates
 from onceward.journal.runs import RUN, RunRow, find_row, run_of
 from onceward.records import Event
-from onceward.stores.protocol import Lease, Query
+from onceward.stores.protocol import Lease
 
 POLL_SECONDS = 0.25
 MAX_UNREAD = 10_000
@@ -82,8 +82,7 @@ async def follow_run(
             for event in _interleave(stored, inbox, story.last):
                 yield event
             now = host.clock.now()
-            for row in await store.find(scope, Query(GATE, parent=run.line, state="open")):
-                gate = gate_of(row)
+            for gate in (await open_gates(store, scope, run.line)).open():
                 if gate.run_id == run.id and gate.id not in announced:
                     announced.add(gate.id)
                     yield Event(

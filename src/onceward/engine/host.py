@@ -14,7 +14,7 @@ from onceward.agents.resources import Resources
 from onceward.agents.runtime import Runtime
 from onceward.clock import Clock
 from onceward.errors import OncewardError
-from onceward.journal.endings import Ending, Endings, open_gates
+from onceward.journal.endings import Ending, Endings
 from onceward.journal.execution import Execution
 from onceward.journal.gates import Gates
 from onceward.journal.keys import digest
@@ -261,9 +261,6 @@ class Host:
         run.waiting, run.wakes_at, run.epoch = "", None, lease.epoch
         endings = Endings(self.endings, self.notices)
         await endings.commit(self.store, lease, run, self.timing.append_timeout)
-
-    async def open_gates(self, scope: str, line: str) -> Gates:
-        return await open_gates(self.store, scope, line)
 
 
 def version_of(program: Program[Any], run: RunRow) -> str:

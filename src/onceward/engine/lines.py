@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from onceward.engine.host import Host, version_of
 from onceward.engine.presence import offered
 from onceward.errors import OncewardError, clamp, suggest
+from onceward.journal.endings import open_gates
 from onceward.journal.gates import Gates, put_gate
 from onceward.journal.keys import identifier, new_id
 from onceward.journal.leases import is_available, new_holder
@@ -217,7 +218,7 @@ class Lines:
         return run
 
     async def _supersede(self, source: RunRow, run: RunRow) -> list[Write]:
-        gates = await self.host.open_gates(self.scope, source.line)
+        gates = await open_gates(self.store, self.scope, source.line)
         writes: list[Write] = [
             put_gate(replace(gate, run_id=run.id), gates.revision(gate.id)) for gate in gates.open()
         ]

@@ -7,12 +7,13 @@ from typing import Any
 
 from onceward.errors import Denied
 from onceward.journal.calls import Call
-from onceward.journal.entries import MAX_VALUE_BYTES, Intent, Record, oversize
+from onceward.journal.entries import MAX_VALUE_BYTES, Intent, Record
 from onceward.journal.keys import MASK, new_id
 from onceward.journal.live import Live, gate_for
 from onceward.journal.thrown import freeze
 from onceward.jsontext import dumps
 from onceward.records import Decision, Earlier, Gate, GateKind
+from onceward.stores.protocol import oversize
 
 MAX_SHOWN_RESULT = 64 * 1024
 
@@ -167,7 +168,7 @@ class EffectCall(Call):
         )
         data = dumps(intent)
         if len(data) > MAX_VALUE_BYTES:
-            raise oversize(f"The call of {self.name}", len(data))
+            raise oversize(f"The call of {self.name}", len(data), MAX_VALUE_BYTES)
         owner.ledger.executions.discharge(intent.repeats)
         live.protected, live.intent_key = True, intent.idempotency_key
         record.intent = await owner.writer.write("intent", data)

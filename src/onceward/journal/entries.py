@@ -187,11 +187,3 @@ def _incompatible(what: str) -> OncewardError:
         "workflow.journal_incompatible",
         f"This version of Onceward cannot read the journal ({what}). Upgrade Onceward.",
     )
-
-
-def oversize(what: str, size: int, cap: int = MAX_VALUE_BYTES) -> OncewardError:
-    return OncewardError(
-        "workflow.journal_oversize",
-        f"{what} takes {size} bytes, over the cap of {cap}. "
-        "Keep large data in a file and pass its path.",
-    )

@@ -11,13 +11,22 @@ from uuid import UUID
 from msgspec.structs import replace
 
 from onceward.errors import OncewardError, clamp, suggest
-from onceward.journal.entries import oversize
 from onceward.journal.runs import find_row
 from onceward.journal.values import codec_for
 from onceward.journal.writer import commit
 from onceward.jsontext import dumps, loads
 from onceward.records import Decision, Gate, GateKind, Verdict
-from onceward.stores.protocol import MAX_ENTRY_BYTES, Batch, Conflict, Put, Query, Row, Store, Wake
+from onceward.stores.protocol import (
+    MAX_ENTRY_BYTES,
+    Batch,
+    Conflict,
+    Put,
+    Query,
+    Row,
+    Store,
+    Wake,
+    oversize,
+)
 
 GATE = "gate"
 VERDICTS: dict[GateKind, tuple[Verdict, ...]] = {
@@ -36,7 +45,7 @@ def gate_of(row: Row) -> Gate:
 def put_gate(gate: Gate, rev: int) -> Put:
     data = dumps(gate)
     if len(data) > MAX_ENTRY_BYTES:
-        raise oversize(f"The gate for {gate.tool}", len(data), MAX_ENTRY_BYTES)
+        raise oversize(f"The gate for {gate.tool}", len(data))
     return Put(Row(GATE, gate.id, data, rev, gate.line, gate.state, at=gate.opened_at))
 
 

@@ -15,7 +15,6 @@ from onceward.errors import OncewardError
 from onceward.journal.alarms import Alarms
 from onceward.journal.calls import Call, Place
 from onceward.journal.entries import FORMAT, MAX_VALUE_BYTES, Begin, Marked, Note, Record, Reused
-from onceward.journal.entries import oversize as too_large
 from onceward.journal.events import call_event, record_event
 from onceward.journal.execution import Execution
 from onceward.journal.explain import divergence
@@ -27,7 +26,7 @@ from onceward.journal.thrown import freeze
 from onceward.journal.writer import Item, Writer, patiently
 from onceward.jsontext import dumps
 from onceward.records import Event, Failure, Usage
-from onceward.stores.protocol import Conflict, Lease, Store
+from onceward.stores.protocol import Conflict, Lease, Store, oversize
 
 T = TypeVar("T")
 log = logging.getLogger("onceward")
@@ -234,7 +233,9 @@ class Owner(Execution):
             record.token = call.token(record)
         data = dumps(record)
         if len(data) > MAX_VALUE_BYTES:
-            record.error = freeze(too_large(f"The record of {call.name}", len(data)))
+            record.error = freeze(
+                oversize(f"The record of {call.name}", len(data), MAX_VALUE_BYTES)
+            )
             record.value, record.arguments, record.edited = None, {}, None
             record.lost, record.handled, record.token = True, False, 0
             data = dumps(record)

@@ -9,10 +9,10 @@ import msgspec
 from msgspec import Struct
 
 from onceward.errors import OncewardError, clamp
-from onceward.journal.entries import MAX_VALUE_BYTES, oversize, read, split
+from onceward.journal.entries import MAX_VALUE_BYTES, read, split
 from onceward.jsontext import dumps, loads
 from onceward.records import Budget, Failure, Status, Usage
-from onceward.stores.protocol import Append, Put, Query, Row, Store, Write
+from onceward.stores.protocol import Append, Put, Query, Row, Store, Write, oversize
 
 RUN = "run"
 CANCEL = "cancel"
@@ -70,7 +70,7 @@ class RunRow(Struct, kw_only=True, omit_defaults=True):
         for field in large:
             data = dumps(getattr(self, field))
             if len(data) > MAX_VALUE_BYTES:
-                raise oversize(f"The workflow's {field}", len(data))
+                raise oversize(f"The workflow's {field}", len(data), MAX_VALUE_BYTES)
             if len(data) > INLINE_BYTES:
                 self.spilled = sorted({*self.spilled, field})
                 writes.append(Append(f"{self.id}.{field}", split(1, self.id, "value", data)))

@@ -17,7 +17,7 @@ from onceward.errors import OncewardError, suggest
 from onceward.journal.calls import in_workflow
 from onceward.journal.effects import EffectCall
 from onceward.journal.entries import Record
-from onceward.journal.fingerprint import Fingerprint
+from onceward.journal.fingerprint import Fingerprint, fingerprint
 from onceward.journal.keys import ATOMS, describe, digest
 from onceward.journal.live import LIVE, Live
 from onceward.journal.thrown import freeze
@@ -139,6 +139,11 @@ class Step(Generic[P, T]):
     @property
     def code(self) -> str:
         return self.fingerprint.current() if self.fingerprint else ""
+
+
+def approval_identity(approval: Approval) -> bool | str:
+    """What tells one `approval` option from another in any process."""
+    return fingerprint(approval) if callable(approval) else approval
 
 
 class StepCall(EffectCall):

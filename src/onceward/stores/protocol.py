@@ -190,15 +190,15 @@ def check_sizes(batch: Batch) -> None:
         if isinstance(write, Append):
             for entry in write.entries:
                 if len(entry.data) > MAX_ENTRY_BYTES:
-                    raise _oversize(f"{write.stream}#{entry.seq}", len(entry.data))
+                    raise oversize(f"{write.stream}#{entry.seq}", len(entry.data))
         elif isinstance(write, Put) and len(write.row.data) > MAX_ENTRY_BYTES:
-            raise _oversize(f"{write.row.kind} {write.row.key}", len(write.row.data))
+            raise oversize(f"{write.row.kind} {write.row.key}", len(write.row.data))
 
 
-def _oversize(key: str, size: int) -> OncewardError:
+def oversize(what: str, size: int, cap: int = MAX_ENTRY_BYTES) -> OncewardError:
     return OncewardError(
         "workflow.journal_oversize",
-        f"{key} is {size} bytes, over the cap of {MAX_ENTRY_BYTES}. "
+        f"{what} is {size} bytes, over the cap of {cap}. "
         "Keep large data in a file and pass its path.",
     )
 

@@ -14,9 +14,9 @@ from onceward.agents.resources import Resources
 from onceward.errors import OncewardError, require, suggest
 from onceward.journal.calls import Call, here
 from onceward.journal.entries import Record
-from onceward.journal.fingerprint import fingerprint
 from onceward.journal.keys import digest, identifier
 from onceward.journal.live import LIVE, Live
+from onceward.journal.steps import approval_identity
 from onceward.models.protocol import ToolSpec
 from onceward.records import Effect
 from onceward.toolsets.bound import BoundCall, BoundTool, Home
@@ -70,7 +70,7 @@ class MCP:
     @functools.cached_property
     def name(self) -> str:
         """Tells stored tasks apart, so that none goes on with another's keys or approvals."""
-        approval = fingerprint(self.approval) if callable(self.approval) else self.approval
+        approval = approval_identity(self.approval)
         options = self.prefix, self.read_only, self.include, self.exclude, self.effects, approval
         return "mcp-" + identifier(_SALT, self.address, options)
 

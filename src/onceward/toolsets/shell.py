@@ -12,9 +12,8 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from onceward.errors import OncewardError
-from onceward.journal.fingerprint import fingerprint
 from onceward.journal.keys import identifier
-from onceward.journal.steps import Approval
+from onceward.journal.steps import Approval, approval_identity
 from onceward.records import Effect
 from onceward.toolsets.bound import BoundTool, Home
 from onceward.toolsets.folder import HIDDEN, Folder, Root
@@ -61,7 +60,7 @@ class Shell:
         # An approval holds for one reach, so a wider one is another tool.
         reach = self._env, sandbox, network, self._readable, folder.hidden
         home = Home(identifier(folder.path, reach), f"the folder {folder.path}")
-        gate = fingerprint(approval) if callable(approval) else approval
+        gate = approval_identity(approval)
         self.name = "shell-" + identifier(home.id, gate, effect, prefix)
         self.run: BoundTool[[str], str] = BoundTool(
             home, self._run, effect=effect, approval=approval, name=prefix + "shell"

@@ -13,10 +13,9 @@ from onceward.engine.host import Host
 from onceward.engine.lines import Lines
 from onceward.errors import OncewardError
 from onceward.journal.calls import here
-from onceward.journal.fingerprint import fingerprint
 from onceward.journal.keys import identifier
 from onceward.journal.live import LIVE, Live
-from onceward.journal.steps import Approval
+from onceward.journal.steps import Approval, approval_identity
 from onceward.jsontext import loads
 from onceward.records import Budget
 from onceward.toolsets.workflow_desk import STARTERS, Caller, Desk, DeskTool, desk_tools
@@ -38,7 +37,7 @@ class WorkflowTools:
     ) -> None:
         self.allow = allow = allow or Allow()
         self.budget = budget and check_budget(budget)
-        gate = fingerprint(approval) if callable(approval) else approval
+        gate = approval_identity(approval)
         self.name = "workflows-" + identifier(allow.describe(), budget, gate)
         # A new line knows nothing of what an earlier one did, so starting one is as unrepeatable
         # as anything in it.

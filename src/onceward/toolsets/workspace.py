@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec
 
 from onceward.errors import OncewardError
-from onceward.journal.fingerprint import fingerprint
 from onceward.journal.keys import identifier
-from onceward.journal.steps import Approval
+from onceward.journal.steps import Approval, approval_identity
 from onceward.records import Effect
 from onceward.toolsets.bound import BoundTool, Home
 from onceward.toolsets.folder import HIDDEN, Folder, Root, refused
@@ -46,7 +45,7 @@ class Workspace:
         self._folder = folder = Folder(root, hidden)
         self._read_only = read_only
         home = Home(identifier(folder.path, folder.hidden), f"the folder {folder.path}")
-        gate = fingerprint(approval) if callable(approval) else approval
+        gate = approval_identity(approval)
         self.name = "workspace-" + identifier(home.id, read_only, gate, prefix)
 
         def bind(method: Callable[P, str], effect: Effect) -> BoundTool[P, str]:
