@@ -374,3 +374,26 @@ async def test_after_a_gap_in_a_journal_file_a_once_call_waits_at_a_gate(tmp_pat
     async with Engine(url) as engine:
         (gate,) = (await engine.resume(run)).gates
     assert (gate.kind, gate.tool, memory.world.log) == ("in_doubt", "send", ["send hello"])
+
+
+async def test_a_cancel_that_races_the_ending_leaves_no_request_behind(memory, monkeypatch):
+    @workflow
+    async def sleeps(ctx) -> None:
+        await asyncio.sleep(50)
+
+    owner, other = await memory.engine(), await memory.engine()
+    run = await owner.start(sleeps())
+    task = asyncio.create_task(owner.recover(run))
+    await until_status(owner, run, "running")
+    get = other.store.get
+
+    async def after_the_ending(scope, kind, key):
+        monkeypatch.undo()
+        await owner.cancel(run)
+        return await get(scope, kind, key)
+
+    monkeypatch.setattr(other.store, "get", after_the_ending)
+    await other.lines.cancel(run.line, "second")
+    assert (await task).status == "cancelled"
+    assert (await lease_of(owner, run)).due_in is None
+    assert await owner.store.find(memory.scope, Query("cancel")) == []

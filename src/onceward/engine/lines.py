@@ -284,6 +284,10 @@ class Lines:
                     run.rev += 1
                     return await self.host.end(lease, run, "cancelled", failure)
                 if not await self.store.get(self.scope, CANCEL, run.id):
+                    # An ending removes the request, so the run may just have obeyed an earlier one.
+                    now = await newest_run(self.store, self.scope, line)
+                    if not now or now.id != run.id or now.status not in UNFINISHED:
+                        continue
                     request = Put(Row(CANCEL, run.id, dumps(failure), parent=line))
                     await self.host.commit(self.scope, request, Wake(line))
                 if free and program_of(run) and (task := await self.recover(line)):
