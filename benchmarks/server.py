@@ -1,6 +1,6 @@
 """Measure `onceward serve`: each route, the console on a long run, and streams across a restart.
 
-python -m benchmarks.server [routes] [console] [streams]
+python -m benchmarks.server [routes] [reads] [console] [streams]
 """
 
 import argparse
@@ -148,6 +148,51 @@ async def time_routes(size, repeats=5):
     return {route: 1000 * statistics.median(taken) for route, taken in times.items()}
 
 
+async def time_reads(calls):
+    """Ms for each way to read a long run: as a server's first read of it, and as a later one.
+
+    The third figure is the longest that another client waited for /health during the first.
+    """
+    async with serving() as (server, engine, api):
+        run = await engine.run(crowd(calls))
+        path, late = f"/runs/{run.id}", (await engine.report(run)).events[-5].cursor
+
+        async def get(route, **params):
+            return (await api.get(path + route, params=params)).raise_for_status()
+
+        async def every_page(after=""):
+            while page := (await get("/journal", after=after, limit=500)).json():
+                after = page[-1]["cursor"]
+
+        async def timed(request):
+            began = time.perf_counter()
+            await request
+            return 1000 * (time.perf_counter() - began)
+
+        reads = {
+            "The report": lambda: get("/report"),
+            "The brief report": lambda: get("/report", brief=True),
+            "The brief report's end": lambda: get("/report", brief=True, after=late),
+            "The journal's first page": lambda: get("/journal"),
+            "Its last page": lambda: get("/journal", after=late),
+            "All its pages of 500": every_page,
+            "A transcript": lambda: get("/transcripts/item-1"),
+            "The stream": lambda: get("/events"),
+            "The stream's end": lambda: get("/events", after=late),
+        }
+        first, later, waits = {}, {}, {}
+        for name, read in reads.items():
+            await server.stop()
+            await server.start()
+            await asyncio.gather(get(""), api.get("/health"))
+            reading, waits[name] = asyncio.create_task(timed(read())), 0
+            while not reading.done():
+                waits[name] = max(waits[name], await timed(api.get("/health")))
+                await asyncio.wait([reading], timeout=0.02)
+            first[name], later[name] = reading.result(), await timed(read())
+    return first, later, waits
+
+
 async def time_console(calls, repeats=5):
     """Median ms from loading a run's URL in a new tab until its timeline has been painted."""
     painted = """async () => {
@@ -285,13 +330,16 @@ def show(header, *columns):
 
 async def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.server", description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["routes", "console", "streams"])
+    parser.add_argument("parts", nargs="*", default=["routes", "reads", "console", "streams"])
     parser.add_argument("--calls", type=int, default=10_000)
     parser.add_argument("--streams", type=int, default=200)
     options = parser.parse_args()
     if "routes" in options.parts:
         small, large = await time_routes(10), await time_routes(options.calls)
         show(("Route", "10 calls, ms", f"{options.calls:,} calls, ms"), small, large)
+    if "reads" in options.parts:
+        header = f"Reading {options.calls:,} calls", "First, ms", "Later, ms", "Others wait, ms"
+        show(header, *await time_reads(options.calls))
     if "console" in options.parts:
         show((f"Opening {options.calls:,} calls", "ms"), await time_console(options.calls))
     if "streams" in options.parts:

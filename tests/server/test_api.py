@@ -67,6 +67,10 @@ async def test_runs_and_journals_are_paged_and_filtered(served):
     first = (await served.api.get(path, params={"limit": 2})).json()
     rest = (await served.api.get(path, params={"after": first[-1]["cursor"]})).json()
     assert (len(first), sorted(event["value"] for event in first + rest)) == (2, [0, 2, 4])
+    assert (await served.api.get(path, params={"cursor": first[1]["cursor"]})).json() == first[1:]
+    assert (await served.api.get(path, params={"cursor": "999"})).json() == []
+    report = await served.api.get(f"/runs/{done[0]}/report", params={"after": first[-1]["cursor"]})
+    assert report.json()["events"] == rest
 
 
 async def test_a_resume_answers_while_its_run_goes_on(served):

@@ -61,7 +61,8 @@ async def show(
             turns = await engine.transcript(run, task)
             return session.out.result(turns, (line for turn in turns for line in _turn_lines(turn)))
         found: Run[Any] = await engine.get(run, raw=True)
-        report, journal = await engine.report(found.id), await engine.locate(found.id)
+        report = await engine.report(found.id, brief=True)
+        journal = await engine.locate(found.id)
         [newest] = await engine.runs(line=found.line, limit=1, raw=True)
     reasons = Reasons()
     for event in report.events:

@@ -19,14 +19,13 @@ from onceward.engine.archive import Source
 from onceward.engine.following import follow_run, is_settled
 from onceward.engine.host import Host
 from onceward.engine.lines import Lines, Revision
-from onceward.engine.reports import report, transcript
+from onceward.engine.reading import read_report, read_transcript
 from onceward.engine.sessions import Sessions
 from onceward.engine.telemetry import Telemetry, configured_observer
 from onceward.engine.views import views
 from onceward.engine.worker import Worker
 from onceward.errors import OncewardError, suggest
 from onceward.journal.gates import GATE, decide, gate_of
-from onceward.journal.leases import is_available
 from onceward.journal.owner import Observer, Timing
 from onceward.journal.runs import RUN, RunRow, find_row, run_of
 from onceward.models.config import Config, load_config
@@ -312,16 +311,13 @@ class Engine:
             async for event in events:
                 yield event
 
-    async def report(self, run: RunRef) -> Report:
-        """Every call of a run, and its cost by agent, phase and model."""
-        row = await self._row(run)
-        lease = await self.lines.lease(row.line) if row.status == "running" else None
-        executing = lease is not None and not is_available(lease)
-        return report(row, await self.store.load(self.scope, row.line), executing)
+    async def report(self, run: RunRef, *, after: str = "", brief: bool = False) -> Report:
+        """A run's calls past the cursor `after`, and its whole cost. `brief` leaves out values."""
+        return await read_report(self.host, self.scope, await self._row(run), after, brief)
 
     async def transcript(self, run: RunRef, task: str) -> list[Turn]:
         """What one agent was asked, said and did. `task` is its id or its label."""
-        return transcript((await self.report(run)).events, task)
+        return await read_transcript(self.host, self.scope, await self._row(run), task)
 
     async def locate(self, run: RunRef) -> str | None:
         """Where a person can read the run's journal: a path or a command."""

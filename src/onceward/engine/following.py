@@ -7,15 +7,20 @@ import contextlib
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator
+from typing import Literal
 
 from onceward.engine.host import Host
-from onceward.engine.reports import Story, position
+from onceward.engine.reading import SLICE, reader_of
+from onceward.engine.reports import position
 from onceward.journal.endings import open_gates
 from onceward.journal.runs import RUN, RunRow, find_row, run_of
-from onceward.records import Event
+from onceward.records import Event, Gate
 from onceward.stores.protocol import Lease
 
+Until = Literal["ended", "parked", "now"]
+
 POLL_SECONDS = 0.25
+PARKED_POLL_SECONDS = 0.5
 MAX_UNREAD = 10_000
 """A slow reader loses the oldest text deltas, and never a stored event."""
 
@@ -24,6 +29,12 @@ class Inbox:
     def __init__(self) -> None:
         self.events: deque[Event] = deque(maxlen=MAX_UNREAD)
         self.filled = asyncio.Event()
+        self.gated = False
+
+    async def wait(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.filled.wait()
 
 
 class Switchboard:
@@ -36,6 +47,7 @@ class Switchboard:
         for inbox in self.inboxes.get(event.run_id, ()):
             if event.type in ("started", "text", "result"):
                 inbox.events.append(event)
+            inbox.gated |= event.type == "gate"
             inbox.filled.set()
 
 
@@ -68,42 +80,76 @@ def is_settled(run: RunRow, lease: Lease | None) -> bool:
 async def follow_run(
     host: Host, scope: str, run: RunRow, after: str, follow: bool
 ) -> AsyncGenerator[Event, None]:
-    store, story, start = host.store, Story(run), position(after)
-    status, announced = "", set[str]()
+    batches = follow_in_batches(host, scope, run, after, "parked" if follow else "now")
+    async with contextlib.aclosing(batches):
+        async for batch in batches:
+            for event in batch:
+                yield event
+
+
+async def follow_in_batches(
+    host: Host, scope: str, run: RunRow, after: str, until: Until, brief: bool = False
+) -> AsyncGenerator[list[Event], None]:
+    """With `brief`, stored events come without their arguments and results."""
+    store, start, reader = host.store, position(after), await reader_of(host, scope, run)
+    story, status, announced = reader.story, "", set[str]()
+    loop, gates_due = asyncio.get_running_loop(), 0.0
     with _subscribed(host, run.id) as inbox:
         while True:
             inbox.filled.clear()
             # The row first: once it says that the run has left, the journal is whole.
-            leases = await store.leases([(scope, run.line)])
+            lease = await _lease(host, scope, run)
             run = run_of(await find_row(store, scope, RUN, run.id))
-            stored = deque(story.tell(await store.load(scope, run.line, story.last)))
-            while stored and position(stored[0].cursor) <= start:
-                stored.popleft()
-            for event in _interleave(stored, inbox, story.last):
-                yield event
-            now = host.clock.now()
-            for gate in (await open_gates(store, scope, run.line)).open():
-                if gate.run_id == run.id and gate.id not in announced:
-                    announced.add(gate.id)
-                    yield Event(
-                        type="gate",
-                        run_id=run.id,
-                        at=gate.opened_at,
-                        kind=gate.kind,
-                        name=gate.tool,
-                        label=gate.label,
-                        text=gate.id,
-                        arguments=gate.arguments,
-                    )
+            await reader.advance()
+            stored = deque(story.events[story.index_past(start) :])
+            start = position(stored[-1].cursor) if stored else start
+            events = _interleave(stored, inbox, story.last)
+            for at in range(0, len(events), SLICE):
+                batch = events[at : at + SLICE]
+                yield batch if brief else await reader.in_full(batch)
+                await asyncio.sleep(0)
+            settled, state = is_settled(run, lease), []
+            # A run may have thousands of gates open, so they are not read for every batch.
+            if inbox.gated or settled or loop.time() >= gates_due:
+                inbox.gated, gates_due = False, loop.time() + POLL_SECONDS
+                for gate in (await open_gates(store, scope, run.line)).open():
+                    if gate.run_id == run.id and gate.id not in announced:
+                        announced.add(gate.id)
+                        state.append(_gate_event(gate))
             if run.status != status:
-                status, error = run.status, str(run.error or "")
-                yield Event(type="status", run_id=run.id, at=now, text=status, error=error)
-            if not follow or is_settled(run, leases[0] if leases else None):
+                status, error, now = run.status, str(run.error or ""), host.clock.now()
+                state.append(Event(type="status", run_id=run.id, at=now, text=status, error=error))
+            if state:
+                yield state
+            if until == "now" or (settled and (until == "parked" or status != "parked")):
                 return
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(POLL_SECONDS):
-                    await inbox.filled.wait()
+            await inbox.wait(POLL_SECONDS)
+            # Nothing changes a run without first taking its line's lease.
+            while settled and _epoch(await _lease(host, scope, run)) == _epoch(lease):
+                inbox.filled.clear()
+                await inbox.wait(PARKED_POLL_SECONDS)
             await asyncio.sleep(0.01)  # a fast run is read in batches
+
+
+async def _lease(host: Host, scope: str, run: RunRow) -> Lease | None:
+    return next(iter(await host.store.leases([(scope, run.line)])), None)
+
+
+def _epoch(lease: Lease | None) -> int:
+    return lease.epoch if lease else 0
+
+
+def _gate_event(gate: Gate) -> Event:
+    return Event(
+        type="gate",
+        run_id=gate.run_id,
+        at=gate.opened_at,
+        kind=gate.kind,
+        name=gate.tool,
+        label=gate.label,
+        text=gate.id,
+        arguments=gate.arguments,
+    )
 
 
 def _interleave(stored: deque[Event], inbox: Inbox, loaded: int) -> list[Event]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import re
-from collections import Counter
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import msgspec
 from msgspec.structs import replace
@@ -15,10 +18,12 @@ from onceward.journal.events import record_event
 from onceward.journal.runs import RunRow
 from onceward.jsontext import dumps
 from onceward.models.protocol import Reasoning, Reply, Text, ToolCall
-from onceward.records import Cost, Event, Report, Turn
+from onceward.records import Cost, Event, Report, Turn, Usage
 from onceward.stores.protocol import Entry
 
 Position = tuple[int, int]
+_NOTHING = Usage()
+_FREE = Cost(_NOTHING, _NOTHING, _NOTHING)
 
 
 def position(cursor: str) -> Position:
@@ -30,54 +35,67 @@ def position(cursor: str) -> Position:
 
 
 class Story:
-    """Turns a line's entries, fed in order from the first, into one run's events."""
+    """Turns a line's entries, fed in order from the first, into one run's events.
 
-    def __init__(self, run: RunRow) -> None:
-        self._run = run
+    A `brief` one drops arguments and results, so its size does not depend on theirs.
+    """
+
+    def __init__(self, run: RunRow, brief: bool = False) -> None:
+        self._run, self._brief = run, brief
         self._earlier: dict[int, Record] = {}
         self._time = run.created_at
         self._tasks: set[str] = set()
         self._speaker: dict[str, Event] = {}
-        self._past = False
+        self._unanswered: dict[tuple[str, str], Sent] = {}
+        self._lost: list[Sent] = []
+        self._costs, self._costed = Costs(), 0
+        self.events: list[Event] = []
+        self.sources: dict[str, int] = {}
+        """By cursor, the position of the record that a "reused" event stands for."""
         self.last = 0
-        self.unanswered: dict[tuple[str, str], Sent] = {}
-        self.lost: list[Sent] = []
+        self.over = False
+        """Whether a later run has begun, after which no entry concerns this one."""
+
+    @property
+    def size(self) -> int:
+        return len(self.events) + len(self._earlier)
 
     def tell(self, entries: Sequence[Entry]) -> list[Event]:
-        events: list[Event] = []
-        run = self._run
+        """The events that these entries add."""
+        run, events, known = self._run, self.events, len(self.events)
         for entry, kind, item in read(entries):
             self.last, mine = entry.seq, entry.part == run.id
-            self._past |= kind == "begin" and item.created_at > run.created_at
-            if self._past:
-                continue
+            self.over |= kind == "begin" and item.created_at > run.created_at
+            if self.over:
+                break
             if kind == "sent" and not item.usage.requests:  # it takes back the one before
-                self.unanswered.pop((entry.part, item.key), None)
+                self._unanswered.pop((entry.part, item.key), None)
             elif kind == "sent":
-                if earlier := self.unanswered.get((entry.part, item.key)):
-                    self.lost.append(earlier)
-                self.unanswered[entry.part, item.key] = item
+                if earlier := self._unanswered.get((entry.part, item.key)):
+                    self._lost.append(earlier)
+                self._unanswered[entry.part, item.key] = item
             elif kind == "result":
-                self.unanswered.pop((entry.part, item.key), None)
+                self._unanswered.pop((entry.part, item.key), None)
+                if self._brief:
+                    item.arguments = item.edited = item.value = None
                 if mine:
                     self._time = item.at
-                    events.append(
-                        self._placed(record_event("result", run.id, item, item.at), entry)
-                    )
+                    event = record_event("result", run.id, item, item.at, str(entry.seq))
+                    events.append(self._placed(event))
                 else:
                     self._earlier[entry.seq] = item
             elif kind == "reused" and mine:
                 for index, seq in enumerate(item.records, 1):
                     if record := self._earlier.get(seq):
-                        event = record_event("reused", run.id, record, self._time)
-                        events.append(self._placed(event, entry, f".{index}"))
+                        self.sources[cursor := f"{entry.seq}.{index}"] = seq
+                        event = record_event("reused", run.id, record, self._time, cursor)
+                        events.append(self._placed(event))
             elif kind == "note" and mine:
                 note = Event(type=item.type, run_id=run.id, at=item.at, text=item.text)
                 events.append(replace(note, phase=item.phase, cursor=str(entry.seq)))
-        return events
+        return events[known:]
 
-    def _placed(self, event: Event, entry: Entry, index: str = "") -> Event:
-        cursor = f"{entry.seq}{index}"
+    def _placed(self, event: Event) -> Event:
         if event.kind == "model":
             self._tasks.add(event.task)
             self._speaker[event.branch] = event
@@ -85,56 +103,93 @@ class Story:
             # A tool's record that outlived an edit of the prompt names the task that it had then.
             speaker = self._speaker[event.branch]
             if event.type == "reused":
-                return replace(event, cursor=cursor, task=speaker.task, label=speaker.label)
-        return replace(event, cursor=cursor)
+                return replace(event, task=speaker.task, label=speaker.label)
+        return event
+
+    def index_past(self, start: Position) -> int:
+        return bisect_right(self.events, start, key=lambda event: position(event.cursor))
+
+    def in_flight(self) -> list[Event]:
+        """The run's requests with no reply yet, which are lost unless it is executing."""
+        run = self._run
+        return [_started(run, s) for (part, _), s in self._unanswered.items() if part == run.id]
+
+    def report(self, executing: bool, start: Position = (0, 0)) -> Report:
+        """The events past `start`, and the whole run's costs."""
+        run, fresh = self._run, self.events[self._costed :]
+        self._costs = self._costs.plus("paid", [e for e in fresh if e.type == "result"])
+        self._costs = self._costs.plus("reused", [e for e in fresh if e.type == "reused"])
+        self._costed = len(self.events)
+        live = run.id if executing else None
+        lost = self._lost + [sent for (part, _), sent in self._unanswered.items() if part != live]
+        costs = self._costs.plus("lost", lost)
+        return Report(
+            run_id=run.id,
+            events=self.events[self.index_past(start) :] + (self.in_flight() if executing else []),
+            total=costs.total,
+            by_agent=costs.by_agent,
+            by_phase=costs.by_phase,
+            by_model=costs.by_model,
+            cursor=self.events[-1].cursor if self.events else "",
+        )
 
 
-def report(run: RunRow, entries: Sequence[Entry], executing: bool) -> Report:
-    story = Story(run)
-    events, lost = story.tell(entries), story.lost
-    for (part, _), sent in story.unanswered.items():
-        if executing and part == run.id:
-            events.append(_in_flight(run, sent))
-        else:
-            lost.append(sent)
-    spends: list[tuple[Event | Sent, str]] = [(sent, "lost") for sent in lost]
-    spends += [(e, "paid" if e.type == "result" else "reused") for e in events if e.usage]
-    return Report(
-        run_id=run.id,
-        events=events,
-        total=_costs(spends, "").get("", Cost()),
-        by_agent=_costs(spends, "label"),
-        by_phase=_costs(spends, "phase"),
-        by_model=_costs(spends, "name"),
-        cursor=max((e.cursor for e in events if e.cursor), key=position, default=""),
-    )
-
-
-def _in_flight(run: RunRow, sent: Sent) -> Event:
+def _started(run: RunRow, sent: Sent) -> Event:
     record = Record(sent.key, sent.name, sent.at, "model", task=sent.task, label=sent.label)
     return replace(record_event("started", run.id, record, sent.at), phase=sent.phase)
 
 
-def _costs(spends: Iterable[tuple[Event | Sent, str]], field: str) -> dict[str, Cost]:
-    costs: dict[str, Cost] = {}
-    for spend, column in spends:
-        group = getattr(spend, field, "")
-        cost = costs.get(group, Cost())
-        costs[group] = replace(cost, **{column: getattr(cost, column) + spend.usage})
-    return costs
+class Costs(msgspec.Struct, frozen=True):
+    total: Cost = Cost()
+    by_agent: dict[str, Cost] = {}
+    by_phase: dict[str, Cost] = {}
+    by_model: dict[str, Cost] = {}
+
+    def plus(self, column: str, calls: Sequence[Event | Sent]) -> Costs:
+        """These costs, with what `calls` spent added to one field of each `Cost`."""
+
+        def add(cost: Cost, usages: list[Usage]) -> Cost:
+            return replace(cost, **{column: total_of([getattr(cost, column), *usages])})
+
+        def grouped(costs: dict[str, Cost], field: str) -> dict[str, Cost]:
+            groups = defaultdict[str, list[Usage]](list)
+            for call in calls:
+                if call.usage:
+                    groups[getattr(call, field)].append(call.usage)
+            return costs | {name: add(costs.get(name, _FREE), us) for name, us in groups.items()}
+
+        return Costs(
+            add(self.total, [call.usage for call in calls if call.usage]),
+            grouped(self.by_agent, "label"),
+            grouped(self.by_phase, "phase"),
+            grouped(self.by_model, "name"),
+        )
 
 
-def transcript(events: Sequence[Event], task: str) -> list[Turn]:
+def total_of(usages: Iterable[Usage]) -> Usage:
+    """Their sum, taken a field at a time, which is several times faster for many."""
+    some = [usage for usage in usages if usage is not _NOTHING]
+    if len(some) < 2:
+        return some[0] if some else _NOTHING
+    fields = map(operator.attrgetter, Usage.__struct_fields__)
+    return Usage(*(reduce(operator.add, map(field, some)) for field in fields))
+
+
+def events_of(task: str, events: Sequence[Event]) -> list[Event]:
     """`task` is a task's id, the start of one, or a label that only one task has."""
-    tasks = Counter(e.task for e in events if e.task and task and e.label == task) or Counter(
+    tasks = {e.task for e in events if e.label == task and e.task and task} or {
         e.task for e in events if task and e.task.startswith(task)
-    )
+    }
     if len(tasks) != 1:
         raise OncewardError(
             "task.ambiguous" if tasks else "task.not_found",
             f"{len(tasks) or 'No'} tasks of this run match '{clamp(task)}'. Give a task's id.",
         )
-    return [turn for event in events if event.task in tasks for turn in _turns(event)]
+    return [event for event in events if event.task in tasks]
+
+
+def transcript(events: Sequence[Event]) -> list[Turn]:
+    return [turn for event in events for turn in _turns(event)]
 
 
 def _turns(event: Event) -> list[Turn]:

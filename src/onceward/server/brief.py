@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import heapq
+from operator import attrgetter
 from typing import Any
 
-from msgspec.structs import asdict, astuple, replace
+from msgspec.structs import asdict, replace
 
+from onceward.engine.reports import total_of
 from onceward.jsontext import dumps
-from onceward.records import Cost, Event, Report, Run, Usage
+from onceward.records import Cost, Event, Report, Run
 
 ARGUMENT_BYTES = 200
 ERROR_LENGTH = 300
@@ -27,6 +29,8 @@ def brief_run(run: Run[Any]) -> Run[Any]:
 def brief_event(event: Event) -> Event:
     if event.type == "started" and event.kind == "model":
         return event  # until the reply is stored, nothing else has its prompt
+    if event.arguments is None and event.value is None and not event.error:
+        return event
     return replace(event, arguments=None, value=None, error=event.error[:ERROR_LENGTH])
 
 
@@ -49,6 +53,6 @@ def _largest(costs: dict[str, Cost]) -> dict[str, Cost]:
         return cost.paid.usd + cost.reused.usd, cost.paid.tokens + cost.reused.tokens
 
     kept = {name: costs[name] for name in heapq.nlargest(MOST_GROUPS - 1, costs, key=size)}
-    rest = [astuple(cost) for name, cost in costs.items() if name not in kept]
-    totals = (sum((u for u in column if u.requests), Usage()) for column in zip(*rest, strict=True))
+    rest = [cost for name, cost in costs.items() if name not in kept]
+    totals = (total_of(map(attrgetter(column), rest)) for column in Cost.__struct_fields__)
     return {**kept, f"({len(rest):,} others)": Cost(*totals)}

@@ -3,16 +3,19 @@
 import asyncio
 import inspect
 from collections.abc import AsyncIterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import Header, Query, Request, Response
 from msgspec import Meta, Struct
 from sse_starlette import EventSourceResponse
 
 from onceward.engine import Engine
+from onceward.engine.following import Until, follow_in_batches
 from onceward.engine.lines import Revision
+from onceward.engine.reading import reader_of
 from onceward.engine.reports import position
 from onceward.errors import OncewardError, clamp, suggest
+from onceward.journal.runs import RUN, RunRow, find_row, run_of
 from onceward.records import Budget, Event, Preview, Report, Run, Status, Turn
 from onceward.server.access import Bearer, Offered, Scoped, authenticate
 from onceward.server.brief import brief_report, brief_run
@@ -133,9 +136,14 @@ async def cancel_run(engine: Scoped, id: str) -> Run[Any]:
 
 
 @routes("GET /runs/{id}/report", "view")
-async def get_report(engine: Scoped, id: str, brief: Brief = False) -> Report:
+async def get_report(
+    engine: Scoped,
+    id: str,
+    after: Annotated[str, Query(description="A cursor. Earlier events are left out.")] = "",
+    brief: Brief = False,
+) -> Report:
     """Every call of a run, and its cost by agent, phase and model."""
-    report = await engine.report(id)
+    report = await engine.report(id, after=after, brief=brief)
     return brief_report(report) if brief else report
 
 
@@ -148,9 +156,12 @@ async def get_journal(
     limit: Limit = 100,
 ) -> list[Event]:
     """A page of the run's stored events, with their arguments and results."""
-    start, events = position(after), (await engine.report(id)).events
-    stored = [e for e in events if e.cursor and cursor in (None, e.cursor)]
-    return [event for event in stored if position(event.cursor) > start][:limit]
+    start, run = position(after), await _row(engine, id)
+    reader = await reader_of(engine.host, engine.scope, run)
+    if cursor is None:
+        return await reader.page(start, limit)
+    seq, index = position(cursor)
+    return [e for e in await reader.page(max(start, (seq, index - 1)), 1) if e.cursor == cursor]
 
 
 @routes("GET /runs/{id}/transcripts/{task}", "view")
@@ -167,17 +178,19 @@ async def stream_events(
     id: str,
     after: Annotated[str, Query(description="A cursor; Last-Event-ID overrides it.")] = "",
     last_event_id: Annotated[str, Header()] = "",
-    until: Annotated[
-        Literal["ended", "parked", "now"], Query(description="How far to follow the run.")
-    ] = "ended",
+    until: Annotated[Until, Query(description="How far to follow the run.")] = "ended",
     brief: Brief = False,
 ) -> Response:
     """Server-sent events. An event named `end` closes a stream that is complete."""
-    run: Run[Any] = await engine.get(id, raw=True)
-    cursor = last_event_id or after
+    run, cursor = await _row(engine, id), last_event_id or after
     position(cursor)
-    stream = frames(engine, run, cursor, until, brief, lambda: authenticate(request, bearer))
+    batches = follow_in_batches(engine.host, engine.scope, run, cursor, until, brief)
+    stream = frames(batches, brief, lambda: authenticate(request, bearer))
     return EventSourceResponse(stream, sep="\n", send_timeout=60)
+
+
+async def _row(engine: Engine, id: str) -> RunRow:
+    return run_of(await find_row(engine.store, engine.scope, RUN, id.strip()))
 
 
 def _workflow(offered: dict[str, Workflow[..., Any]], name: str) -> Workflow[..., Any]:

@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator
 
-from onceward.engine import Engine
 from onceward.errors import OncewardError
 from onceward.jsontext import dumps
-from onceward.records import UNFINISHED, Event, Run
+from onceward.records import Event
 from onceward.server.brief import brief_event
 
 log = logging.getLogger("onceward")
-PARKED_POLL_SECONDS = 0.5
 RECHECK_SECONDS = 5.0
 """How long a revoked token may go on reading a stream."""
+SEND_BYTES = 64 * 1024
+"""Frames are sent together up to this size, which a slow client can take within its time limit."""
 
 
 async def frames(
-    engine: Engine,
-    run: Run[Any],
-    after: str,
-    until: str,
+    batches: AsyncGenerator[list[Event], None],
     brief: bool,
     authenticate: Callable[[], Awaitable[object]],
 ) -> AsyncIterator[bytes]:
@@ -33,47 +28,28 @@ async def frames(
     checked = time.monotonic()
     yield b"retry: 1000\n\n"
     try:
-        async with contextlib.aclosing(_follow(engine, run, after, until)) as events:
-            async for event in events:
-                if time.monotonic() - checked > RECHECK_SECONDS:
-                    await authenticate()
-                    checked = time.monotonic()
-                id = f"id: {event.cursor}\n".encode() if event.cursor else b""
-                yield b"%sdata: %s\n\n" % (id, dumps(brief_event(event) if brief else event))
+        async with contextlib.aclosing(batches):
+            async for batch in batches:
+                for data in _joined(map(brief_event, batch) if brief else batch):
+                    if time.monotonic() - checked > RECHECK_SECONDS:
+                        await authenticate()
+                        checked = time.monotonic()
+                    yield data
     except OncewardError as error:
         # With no `end`, the client reconnects, and gets either the error or the rest.
-        log.info("The event stream of run %s stopped: %s", run.id, error)
+        log.info("An event stream stopped: %s", error)
     else:
         yield b"event: end\ndata: {}\n\n"
 
 
-async def _follow(
-    engine: Engine, run: Run[Any], after: str, until: str
-) -> AsyncGenerator[Event, None]:
-    """`Engine.events`, taken up again whenever a parked run wakes."""
-    status, gates = "", set[str]()
-    while True:
-        epoch = await _epoch(engine, run.line)
-        events: Any = engine.events(run.id, after, follow=until != "now")
-        async with contextlib.aclosing(events):
-            async for event in events:
-                after = event.cursor or after
-                if event.type == "status":
-                    if event.text == status:
-                        continue
-                    status = event.text
-                elif event.type == "gate":
-                    if event.text in gates:
-                        continue
-                    gates.add(event.text)
-                yield event
-        if until != "ended" or status not in UNFINISHED:
-            return
-        # Nothing changes a run without first taking its line's lease.
-        while await _epoch(engine, run.line) == epoch:
-            await asyncio.sleep(PARKED_POLL_SECONDS)
-
-
-async def _epoch(engine: Engine, line: str) -> int:
-    lease = await engine.lines.lease(line)
-    return lease.epoch if lease else 0
+def _joined(events: Iterable[Event]) -> Iterator[bytes]:
+    data = bytearray()
+    for event in events:
+        if event.cursor:
+            data += b"id: %s\n" % event.cursor.encode()
+        data += b"data: %s\n\n" % dumps(event)
+        if len(data) >= SEND_BYTES:
+            yield bytes(data)
+            data.clear()
+    if data:
+        yield bytes(data)

@@ -1,0 +1,161 @@
+"""Reading a run's journal, at a cost that follows what is asked for.
+
+What an entry means depends on those before it, so a host keeps the brief stories of the runs that
+it read last. A request reads the entries that are new, and the records whose values it returns.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from onceward.engine.reports import Position, Story, events_of, position, transcript
+from onceward.errors import OncewardError
+from onceward.journal.entries import Record, read
+from onceward.journal.leases import is_available
+from onceward.journal.runs import RUN, RunRow
+from onceward.records import Event, Report, Turn
+from onceward.stores.protocol import Entry, Query, Store
+
+if TYPE_CHECKING:
+    from onceward.engine.host import Host
+
+SLICE = 256
+"""Entries read between two turns of the event loop. The largest value has 23."""
+NEAR = 8
+"""Records this close are read in one query."""
+MOST_KEPT = 50_000
+"""Events in a host's stories, past which all but the latest two stories may go."""
+_OVERHEAD = 50
+
+
+class Reader:
+    def __init__(self, store: Store, scope: str, run: RunRow, brief: bool = True) -> None:
+        self._store, self._scope, self._run = store, scope, run
+        self.story = Story(run, brief)
+        self._chunks_after: dict[int, int] = {}
+        """For a value in chunks, the position before its first."""
+        self._mark: tuple[int, int] | None = None
+        """The position and the hash of the last entry read."""
+
+    async def advance(self, enough: Callable[[], bool] = lambda: False) -> None:
+        """Read on to the journal's end, or until `enough`."""
+        story = self.story
+        while not story.over and not enough():
+            after = story.last
+            entries = await self._load(after, SLICE)
+            if story.last != after:  # another request got there first
+                continue
+            for entry in entries:
+                if entry.kind == "chunked":
+                    self._chunks_after[entry.seq] = after
+                if entry.kind != "chunk":
+                    after = entry.seq
+            story.tell(entries)
+            if entries:
+                self._mark = entries[-1].seq, hash(entries[-1])
+            if len(entries) < SLICE:
+                return
+            await asyncio.sleep(0)
+
+    async def is_current(self) -> bool:
+        """False once the line has been deleted, even if an older export has taken its place."""
+        mark = self._mark
+        return not mark or [mark[1]] == [hash(e) for e in await self._load(mark[0] - 1, 1)]
+
+    async def page(self, start: Position, limit: int) -> list[Event]:
+        story = self.story
+        await self.advance(lambda: len(story.events) >= story.index_past(start) + limit)
+        first = story.index_past(start)
+        return await self.in_full(story.events[first : first + limit])
+
+    async def report(self, executing: bool, start: Position) -> Report:
+        await self.advance()
+        return self.story.report(executing, start)
+
+    async def in_full(self, events: Sequence[Event]) -> list[Event]:
+        """The same events, with the arguments and results of those that are records."""
+        sources = {
+            event.cursor: self.story.sources.get(event.cursor) or int(event.cursor)
+            for event in events
+            if event.type in ("result", "reused")
+        }
+        wanted, records = set(sources.values()), dict[int, Record]()
+        for number, (after, last) in enumerate(self._spans(sorted(wanted))):
+            if number:
+                await asyncio.sleep(0)
+            entries = await self._load(after, last - after)
+            parts = (entry for entry in entries if entry.seq in wanted or entry.kind == "chunk")
+            records |= {entry.seq: item for entry, kind, item in read(parts) if kind == "result"}
+        if len(records) < len(wanted):
+            raise OncewardError("run.not_found", f"Run {self._run.id} has just been deleted.")
+        return [_with(e, records[sources[e.cursor]]) if e.cursor in sources else e for e in events]
+
+    def _spans(self, positions: list[int]) -> Iterator[tuple[int, int]]:
+        after = last = 0
+        for seq in positions:
+            before = self._chunks_after.get(seq, seq - 1)
+            if not last or before - last > NEAR or seq - after > SLICE:
+                if last:
+                    yield after, last
+                after = before
+            last = seq
+        if last:
+            yield after, last
+
+    async def _load(self, after: int, limit: int) -> list[Entry]:
+        return await self._store.load(self._scope, self._run.line, after, limit)
+
+
+def _with(event: Event, record: Record) -> Event:
+    return replace(event, arguments=record.edited or record.arguments, value=record.value)
+
+
+_kept: weakref.WeakKeyDictionary[Host, dict[object, Reader]] = weakref.WeakKeyDictionary()
+
+
+async def reader_of(host: Host, scope: str, run: RunRow) -> Reader:
+    """The host's reader of this run, which goes on from where the last request left it."""
+    # Deleting an earlier run of the line drops its lost requests, so that makes another story.
+    earlier = Query(RUN, run.line, newest_first=True, past=(run.created_at, run.id))
+    before = len(await host.store.find(scope, earlier)) if run.resumed_from else 0
+    kept, key = _kept.setdefault(host, {}), (scope, run.id, run.created_at, before)
+    reader = kept.get(key)
+    if not reader or not await reader.is_current():
+        reader = Reader(host.store, scope, run)
+        sizes = {key: other.story.size + _OVERHEAD for key, other in kept.items()}
+        excess = sum(sizes.values()) - MOST_KEPT
+        for oldest in list(sizes)[:-1]:
+            if excess > 0:
+                excess -= sizes[oldest]
+                del kept[oldest]
+    kept.pop(key, None)
+    kept[key] = reader
+    return reader
+
+
+async def read_report(
+    host: Host, scope: str, run: RunRow, after: str = "", brief: bool = False
+) -> Report:
+    start, executing = position(after), await _is_executing(host, scope, run)
+    if not brief and not after:  # every value is wanted, so one pass is the cheapest
+        return await Reader(host.store, scope, run, brief=False).report(executing, start)
+    reader = await reader_of(host, scope, run)
+    report = await reader.report(executing, start)
+    return report if brief else replace(report, events=await reader.in_full(report.events))
+
+
+async def read_transcript(host: Host, scope: str, run: RunRow, task: str) -> list[Turn]:
+    executing, reader = await _is_executing(host, scope, run), await reader_of(host, scope, run)
+    await reader.advance()
+    events = reader.story.events + (reader.story.in_flight() if executing else [])
+    return transcript(await reader.in_full(events_of(task, events)))
+
+
+async def _is_executing(host: Host, scope: str, run: RunRow) -> bool:
+    leases = await host.store.leases([(scope, run.line)]) if run.status == "running" else []
+    return any(not is_available(lease) for lease in leases)
