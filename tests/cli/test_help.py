@@ -27,8 +27,9 @@ def test_the_page_holds_each_commands_help():
     assert PAGE.read_text(encoding="utf-8") == page(), __doc__
 
 
-def test_help_and_runs_import_nothing_heavy(tmp_path):
-    for words in (["--help"], ["runs", "--store", "sqlite:///runs.db"]):
+def test_quick_commands_import_nothing_heavy(tmp_path):
+    for line in ("--help", "runs --json --limit 5", "token --role operate --days 1.5"):
+        words = line.split() + ["--store", "sqlite:///runs.db"] * (line != "--help")
         command = [sys.executable, "-X", "importtime", "-m", "onceward", *words]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

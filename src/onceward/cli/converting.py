@@ -1,11 +1,12 @@
 """Typer imports pydantic to convert any value, even an absent one. That doubles a quick command.
 
-These classes convert only the values that need it. Should typer drop the method that they
-replace, commands still work, and only start slower.
+These classes take plainly valid values as they are, and leave the rest to typer. Should it drop
+the method that they replace, commands still work, and only start slower.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from typer.core import TyperCommand, TyperGroup
 
 _HOOK = "get_runtime_param"
+_NUMBERS = {int: r"[0-9]{1,15}", float: r"[0-9]{1,15}(\.[0-9]+)?"}
 
 
 class Command(TyperCommand):
@@ -37,7 +39,17 @@ class _OnDemand:
         self._converter = converter
 
     def coerce(self, value: Any, param: Any, ctx: Any) -> Any:
-        is_text = isinstance(value, str) and param.type_descriptor.annotation is str
-        if value is None or is_text or (value is param.default and isinstance(value, int)):
+        kind = param.type_descriptor
+        if kind.annotation in _NUMBERS and re.fullmatch(_NUMBERS[kind.annotation], str(value)):
+            number, info = kind.annotation(value), kind.parameter_info
+            if (info.min is None or info.min <= number) and (
+                info.max is None or number <= info.max
+            ):
+                return number
+        elif value is None or (kind.annotation in (str, bool) and type(value) is kind.annotation):
+            return value
+        elif kind.annotation == list[str] and isinstance(value, list | tuple):
+            return list(value)
+        elif value in (kind.choices or ()):
             return value
         return self._converter().coerce(value, param=param, ctx=ctx)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import gc
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
@@ -38,6 +39,7 @@ async def serve(
     """Serve the HTTP API and the console, with a worker."""
     from onceward.server import create_app, tokens, working
 
+    gc.freeze()  # every request waits for a full collection, which need not search FastAPI
     engine = session.engine(owner=owner)
     app = create_app(engine, [flow for file in files or () for flow in _workflows(file)])
     with listen(host, port) as listener:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import re
 import shlex
@@ -80,6 +81,7 @@ class Session:
     def execute(self, body: Callable[[], Any]) -> int:
         """Run a command to its exit status."""
         try:
+            _import_engine()
             status = body()
             if isinstance(status, Coroutine):
                 import asyncio
@@ -137,6 +139,18 @@ class Session:
             self.on_interrupt()
             sys.stdout.flush()
         os._exit(128 + self._signal if self._signal else INTERRUPTED)
+
+
+def _import_engine() -> None:
+    """Import it out of the collector's sight: searching it for garbage is a fifth of a command.
+
+    This comes before any of the user's code, whose objects are finalized as usual.
+    """
+    gc.disable()
+    import onceward.engine  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
 
 
 def _later(seconds: float, action: Callable[[], object]) -> None:
