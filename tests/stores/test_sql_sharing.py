@@ -14,6 +14,8 @@ from onceward.stores.protocol import (
     Conflict,
     LeaseLost,
     Put,
+    Release,
+    Remove,
     Row,
     Unavailable,
     Wake,
@@ -148,6 +150,55 @@ async def test_a_wake_reaches_a_listener_on_another_connection(url, opened):
     assert (await lease_of(listener)).signals == 1
 
 
+async def test_a_lease_that_changed_behind_a_stores_back_is_judged_as_it_stands(url, opened):
+    owner, rival = await opened(url), await opened(url)
+    await commit(owner, take())
+    await commit(rival, Wake("line"))
+    with pytest.raises(Conflict):
+        await commit(owner, Put(Row("run", "a", b"1")), Release(None, 0), fence=("line", 1))
+    assert await rival.get(SCOPE, "run", "a") is None
+    await commit(rival, Wake("line"))
+    await commit(owner, Release(), fence=("line", 1))
+    assert (await lease_of(rival)).signals == 2
+    await commit(rival, take("line", 1, "rival"))
+    with pytest.raises(Conflict):
+        await commit(owner, take("line", 1))
+    await commit(rival, Release(), fence=("line", 2))
+    await commit(owner, Wake("line"))
+    lease = await lease_of(rival)
+    assert (lease.epoch, lease.holder, lease.signals) == (2, "", 3)
+    assert lease.due_in <= 0
+
+
+async def test_a_lease_that_was_seen_expired_and_then_renewed_is_kept(url, opened):
+    owner, rival = await opened(url), await opened(url)
+    await commit(owner, take(ttl=0))
+    assert (await lease_of(rival)).due_in <= 0
+    await owner.renew([(SCOPE, "line", 1)], 600)
+    with pytest.raises(Conflict):
+        await commit(rival, take("line", 1, "rival"))
+    await owner.renew([(SCOPE, "line", 1)], 6000)
+    await commit(rival, Wake("line"))
+    assert (await lease_of(owner)).due_in > 600
+
+
+async def test_a_lone_compare_and_set_on_postgres_needs_no_transaction(
+    postgres_url, opened, monkeypatch
+):
+    store, watcher = await opened(postgres_url), await opened(postgres_url)
+    hints = await expect_hints(watcher, store)
+    monkeypatch.setattr(postgres.PostgresConnection, "begin", None)
+    await commit(store, take("new"), Put(Row("run", "a", b"1")), Put(Row("gate", "b", b"1")))
+    closing = Append("new", [entry(1)]), Put(Row("run", "a", b"2", 1)), Remove("gate", "b")
+    await commit(store, *closing, Release(None, 0), fence=("new", 1))
+    await commit(store, Wake("new"))
+    await asyncio.wait_for(hints.get(), PATIENCE)
+    assert (await watcher.get(SCOPE, "run", "a")).data == b"2"
+    assert await watcher.get(SCOPE, "gate", "b") is None
+    assert await positions(watcher, "new") == [1]
+    assert (await lease_of(watcher, "new")).signals == 1
+
+
 async def test_a_batch_that_the_database_rejects_fails_alone(url, opened):
     store = await opened(url)
     keys = ["a", "b", "\ud800", "c"]
@@ -260,9 +311,10 @@ async def test_a_full_postgres_is_reported(postgres_server, postgres_url, opened
 async def test_a_new_postgres_finds_keys_through_primary_indexes(postgres_url, opened):
     async def scans(db):
         await db.begin()
-        await queries.lock_revisions(db, [(SCOPE, "run", "a"), (SCOPE, "run", "b")])
+        keys = [(SCOPE, "run", "a"), (SCOPE, "run", "b")]
+        await queries.lock_revisions(db, keys)
         await queries.get(db, SCOPE, "run", "a")
-        await queries.delete(db, schema.ROWS, [(SCOPE, "run", "a"), (SCOPE, "run", "b")])
+        await queries.apply(db, queries.Change("delete", schema.ROWS, keys))
         used = await db.fetch(
             "SELECT relname FROM pg_class "
             "WHERE relname LIKE 'onceward_rows%' AND pg_stat_get_xact_numscans(oid) > 0"

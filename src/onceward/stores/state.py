@@ -217,7 +217,7 @@ class Draft:
         if batch.fence and not self._holding(scope, *batch.fence):
             raise LeaseLost(clamp(batch.fence[0]))
         for write in batch.writes:
-            if isinstance(write, Append | Drop):
+            if isinstance(write, (Append, Drop)):
                 self.edits.append((scope, write))
             elif isinstance(write, Put):
                 row = write.row

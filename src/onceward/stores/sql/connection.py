@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
+from functools import cache
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -17,6 +18,12 @@ class Table(NamedTuple):
     rest: tuple[str, ...]
     types: tuple[str, ...]
     """Of every column, key first. A `due` is written in seconds from now, and stored as a time."""
+
+
+@cache
+def _upsert(table: Table) -> str:
+    changes = ", ".join(f"{column} = excluded.{column}" for column in table.rest)
+    return f" ON CONFLICT ({', '.join(table.key)}) DO UPDATE SET {changes}"
 
 
 class Connection(ABC):
@@ -75,10 +82,7 @@ class Connection(ABC):
         return f"(sort_at, name) {sign} ({self.bind(args, at)}, {self.bind(args, key)})"
 
     def on_conflict(self, table: Table, replace: bool) -> str:
-        if not replace:
-            return " ON CONFLICT DO NOTHING"
-        changes = ", ".join(f"{column} = excluded.{column}" for column in table.rest)
-        return f" ON CONFLICT ({', '.join(table.key)}) DO UPDATE SET {changes}"
+        return _upsert(table) if replace else " ON CONFLICT DO NOTHING"
 
     async def end(self, how: str) -> None:
         await self.execute(how)

@@ -8,8 +8,10 @@ from functools import cache
 from typing import Any, ClassVar
 
 from onceward.errors import require
-from onceward.stores.sql import schema
-from onceward.stores.sql.connection import Args, Table, Values
+from onceward.stores.protocol import Lease
+from onceward.stores.sql import group, schema
+from onceward.stores.sql.connection import Args, Connection, Table, Values
+from onceward.stores.sql.guess import Guesser
 from onceward.stores.sql.remote import (
     CONNECT_SECONDS,
     STALL_SECONDS,
@@ -19,11 +21,12 @@ from onceward.stores.sql.remote import (
 )
 
 _CHANNEL = "onceward"
+_ANNOUNCE_IF = f"{Connection.announce} WHERE {{}} RETURNING pg_notify('{_CHANNEL}', '')"
 _SCHEMA_LOCK = int.from_bytes(b"onceward")
 _NOW = "date_part('epoch', now())"
 _TYPES = {"text": "text", "bytes": "bytea", "int": "bigint", "float": "float8", "due": "float8"}
 # A prepared plan is kept while its table grows, so it must not be one that suits a small table.
-_LASTING_PLANS = "SET jit = off" + "".join(
+_LASTING_PLANS = "SET jit = off; SET plan_cache_mode = force_generic_plan" + "".join(
     f"; SET enable_{plan} = off"
     for plan in ("seqscan", "bitmapscan", "hashjoin", "mergejoin", "sort")
 )
@@ -54,6 +57,12 @@ def _source(first: int, types: tuple[str, ...], single: bool) -> str:
     # The subqueries hide the arrays' lengths, so the server keeps one plan and stops replanning.
     arrays = ", ".join(f"(SELECT {cast}[])" for cast in casts)
     return f"SELECT {columns} FROM unnest({arrays}) AS batch ({', '.join(names)})"
+
+
+@cache
+def _probe(table: Table, lock: bool) -> str:
+    match = " AND ".join(f"{name} = c{n}" for n, name in enumerate(table.key))
+    return f"SELECT * FROM {table.name} WHERE {match} {'FOR UPDATE' if lock else 'OFFSET 0'}"
 
 
 class PostgresConnection(RemoteConnection):
@@ -107,9 +116,7 @@ class PostgresConnection(RemoteConnection):
     def lookup(self, args: Args, table: Table, keys: Values, lock: bool) -> str:
         # A lateral subquery probes the index key by key, which fixes the order of the locks.
         source = self.values(args, table.types[: len(table.key)], keys)
-        match = " AND ".join(f"{name} = c{n}" for n, name in enumerate(table.key))
-        probe = f"SELECT * FROM {table.name} WHERE {match} {'FOR UPDATE' if lock else 'OFFSET 0'}"
-        return f"({source}) AS wanted, LATERAL ({probe}) AS found"
+        return f"({source}) AS wanted, LATERAL ({_probe(table, lock)}) AS found"
 
     def usable(self) -> bool:
         return not self.raw.is_closed()
@@ -127,6 +134,24 @@ class PostgresStore(RemoteStore):
         self._driver = require("asyncpg", "postgres")
         self._dsn = url
         self._pooled: bool | None = None
+        self._guesser = Guesser(_NOW, _ANNOUNCE_IF)
+
+    async def _commit_on(self, db: Connection, packed: list[group.Packed]) -> group.Outcome:
+        # Several batches share a transaction's round trips, and are more often guessed wrong.
+        lone = len(packed) == 1 and not packed[0].only_appends
+        if lone and (outcome := await self._guesser.commit(db, packed[0])):
+            return outcome
+        return await group.commit(db, packed, self._guesser.remember)
+
+    async def leases(self, lines: Sequence[tuple[str, str]]) -> list[Lease]:
+        return self._noted(await super().leases(lines))
+
+    async def claim(self, *args: Any, **options: Any) -> list[Lease]:
+        return self._noted(await super().claim(*args, **options))
+
+    def _noted(self, leases: list[Lease]) -> list[Lease]:
+        self._guesser.remember({(lease.scope, lease.line): lease for lease in leases})
+        return leases
 
     async def _dial(self) -> PostgresConnection:
         if self._pooled is None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
 from onceward.stores.protocol import MAX_NAME, Drop, Lease, Query, Row
 from onceward.stores.sql.connection import Args, Connection, Table, Values
@@ -16,22 +16,35 @@ _MAX_BYTES = 4 * 1024 * 1024
 _LARGEST = 2**63 - 1
 _ROW = "kind, name, data, rev, parent, state, topic, sort_at"
 _FENCES = Table(LEASES.name, (*LEASES.key, "epoch"), (), ("text", "text", "int"))
+_BLOB = {table.name: (table.key + table.rest).index("data") for table in (ENTRIES, ROWS)}
 _INSERT = {
     table.name: f"INSERT INTO {table.name} ({', '.join(table.key + table.rest)}) "
     for table in (ENTRIES, ROWS, LEASES)
 }
 
 
-def _chunks(rows: Values, blob: int | None = None) -> Iterator[Values]:
-    start = size = 0
+class Change(NamedTuple):
+    """One kind of write to one table. "offer" leaves a row that exists, and "delete" takes keys."""
+
+    how: Literal["insert", "offer", "replace", "delete"]
+    table: Table
+    rows: Values
+
+    def chunks(self) -> list[Values]:
+        return _chunks(self.rows, None if self.how == "delete" else _BLOB.get(self.table.name))
+
+
+def _chunks(rows: Values, blob: int | None = None) -> list[Values]:
+    if len(rows) == 1:
+        return [rows]
+    chunks, start, size = [], 0, 0
     for index, row in enumerate(rows):
         more = 0 if blob is None else len(row[blob])
         if index - start == _MAX_ROWS or (size and size + more > _MAX_BYTES):
-            yield rows[start:index]
+            chunks.append(rows[start:index])
             start, size = index, 0
         size += more
-    if rows:
-        yield rows[start:]
+    return [*chunks, rows[start:]] if rows else []
 
 
 def _bound(number: int) -> int:
@@ -48,31 +61,34 @@ def _starts(db: Connection, args: Args, column: str, prefix: str) -> str:
     return f"{column} BETWEEN {db.bind(args, prefix)} AND {db.bind(args, last)}"
 
 
-async def insert(db: Connection, table: Table, rows: Values, on_conflict: str = "") -> None:
-    columns = table.key + table.rest
-    for chunk in _chunks(rows, columns.index("data") if "data" in columns else None):
+def statement(db: Connection, args: Args, change: Change, rows: Values, only_if: str = "") -> str:
+    how, table, _ = change
+    if how == "delete":
+        sql = f"DELETE FROM {table.name} WHERE {db.among(args, table, rows)}"
+        return f"{sql} AND {only_if}" if only_if else sql
+    sql = _INSERT[table.name] + db.values(args, table.types, rows)
+    if only_if:
+        sql += f" WHERE {only_if}"
+    return sql if how == "insert" else sql + db.on_conflict(table, how == "replace")
+
+
+async def apply(db: Connection, change: Change) -> None:
+    for chunk in change.chunks():
         args: Args = []
-        source = db.values(args, table.types, chunk)
-        await db.execute(_INSERT[table.name] + source + on_conflict, args)
+        await db.execute(statement(db, args, change, chunk), args)
 
 
-async def delete(db: Connection, table: Table, keys: Values) -> None:
-    for chunk in _chunks(keys):
-        args: Args = []
-        await db.execute(f"DELETE FROM {table.name} WHERE {db.among(args, table, chunk)}", args)
-
-
-async def append_fenced(db: Connection, entries: Values, epochs: dict[Any, int]) -> bool:
-    """Insert entries in one statement if every `(scope, line)` is held at its epoch.
+async def append_fenced(db: Connection, entries: Values, fences: Values) -> bool:
+    """Insert entries in one statement if every `(scope, line, epoch)` is held.
 
     Returns False, with nothing written, when the slower path has to sort out the outcome.
     """
-    if not 0 < len(entries) <= _MAX_ROWS or sum(len(row[4]) for row in entries) > _MAX_BYTES:
+    if len(_chunks(entries, _BLOB[ENTRIES.name])) != 1:
         return False
     args: Args = []
-    source = db.values(args, ENTRIES.types, entries)
-    fences = [(*key, epoch) for key, epoch in sorted(epochs.items())]
-    sql = f"{_INSERT[ENTRIES.name]}SELECT * FROM ({source}) AS fresh"
+    sql = (
+        f"{_INSERT[ENTRIES.name]}SELECT * FROM ({db.values(args, ENTRIES.types, entries)}) AS fresh"
+    )
     if fences:
         held = db.lookup(args, _FENCES, fences, lock=True)
         count = db.bind(args, len(fences))

@@ -1,7 +1,7 @@
 """SQLite. Reads run on the event loop, since WAL readers never wait.
 
-A thread writes, unless the last write was quicker than a few hand-offs to it would be. The next
-then runs on the loop too, and goes to the thread if it would have to wait for another process.
+A thread writes, unless one of the last two writes was quicker than a few hand-offs to it. The next
+then runs on the loop, and goes to the thread if it would have to wait for another process.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from errno import EACCES, EDQUOT, ENOSPC, EPERM, EROFS
+from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, ClassVar
@@ -40,6 +41,12 @@ _SQLITE_TROUBLES = {
 _OS_TROUBLES = dict.fromkeys((ENOSPC, EDQUOT), "full") | dict.fromkeys(
     (EACCES, EPERM, EROFS), "read_only"
 )
+
+
+@cache
+def _matched(table: Table) -> str:
+    match = " AND ".join(f"{name} = column{n}" for n, name in enumerate(table.key, 1))
+    return f"{table.name} ON {match}"
 
 
 class SqliteConnection(Connection):
@@ -99,12 +106,12 @@ class SqliteConnection(Connection):
 
     def values(self, args: Args, types: Sequence[str], rows: Values) -> str:
         self._flatten(args, types, rows)
-        return "VALUES " + ",".join([f"({','.join('?' * len(types))})"] * len(rows))
+        marks = "(?" + ",?" * (len(types) - 1) + ")"
+        return f"VALUES {marks}" + f",{marks}" * (len(rows) - 1)
 
     def lookup(self, args: Args, table: Table, keys: Values, lock: bool) -> str:
         source = self.values(args, table.types[: len(table.key)], keys)
-        match = " AND ".join(f"{name} = column{n}" for n, name in enumerate(table.key, 1))
-        return f"({source}) CROSS JOIN {table.name} ON {match}"
+        return f"({source}) CROSS JOIN {_matched(table)}"
 
 
 class SqliteStore(SqlStore):
@@ -126,7 +133,8 @@ class SqliteStore(SqlStore):
                 await schema.migrate(self._reader)
                 return
             self._create()
-            self._writer, self._quick, self._queued = SqliteConnection(self.path), False, 0
+            self._writer, self._queued = SqliteConnection(self.path), 0
+            self._slow_in_a_row = 2
             self._thread = threading.Thread(target=self._serve, name="onceward-sqlite", daemon=True)
             self._thread.start()
             await self._run_write(_prepare)
@@ -167,7 +175,7 @@ class SqliteStore(SqlStore):
         if not self._thread:
             self._loop.call_soon(done, None, self._trouble("read_only", "opened only to read"))
             return
-        if self._quick and not self._queued:
+        if self._slow_in_a_row < 2 and not self._queued:
             self._writer.patience = 0.0
             result, failure = self._perform(operation)
             if not isinstance(failure, Unavailable) or _code(failure.__cause__) != _BUSY:
@@ -200,7 +208,8 @@ class SqliteStore(SqlStore):
                 failure.__cause__ = error
             with suppress(sqlite3.Error):
                 self._writer.raw.rollback()
-        self._quick = time.monotonic() - started < QUICK_SECONDS
+        quick = time.monotonic() - started < QUICK_SECONDS
+        self._slow_in_a_row = 0 if quick else self._slow_in_a_row + 1
         return result, failure
 
     def _explain(self, error: Exception) -> OncewardError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import logging
 import re
 import shlex
@@ -16,7 +17,7 @@ from onceward.errors import OncewardError
 from onceward.stores.callbacks import settle
 from onceward.stores.protocol import Batch, Entry, Lease, Query, Row, Unavailable, check_sizes
 from onceward.stores.sql import group, queries
-from onceward.stores.sql.connection import Operation, T
+from onceward.stores.sql.connection import Connection, Operation, T
 from onceward.stores.sql.packing import Packer, stream_key
 
 Done = Callable[[Any, OncewardError | None], None]
@@ -44,6 +45,9 @@ class SqlStore(ABC):
         self._packer = Packer()
         self._waiting: _Waiting = []
         self._committing = False
+        self._crowded = False
+        """Whether the last commit had company. If not, the next does not wait for any."""
+        self._context = contextvars.Context()
         self._writes = 0
         self._drained: asyncio.Future[None] | None = None
         self._hints: dict[object, Callable[[], None]] = {}
@@ -102,19 +106,35 @@ class SqlStore(ABC):
         except UnicodeError as error:
             settle(committed, None, self._trouble("failed", error))
         else:
-            if not self._committing:
+            if self._committing:
+                self._crowded = True
+            elif self._crowded:
+                self._committing, self._crowded = True, False
+                self._flush_soon()
+            else:
                 self._committing = True
-                self._loop.call_soon(self._flush)
+                self._flush()
         return committed
 
+    def _flush_soon(self) -> None:
+        """Batches that come in this turn of the loop get to join the next group."""
+        self._loop.call_soon(self._flush, context=self._context)
+
     def _flush(self) -> None:
-        waiting, self._waiting = self._waiting[:_MAX_GROUP], self._waiting[_MAX_GROUP:]
-        self._commit_group(waiting, [])
+        if self._waiting:
+            waiting, self._waiting = self._waiting[:_MAX_GROUP], self._waiting[_MAX_GROUP:]
+            self._commit_group(waiting, [])
+        else:
+            self._committing = False
+            self._note_drained()
 
     def _commit_group(self, waiting: _Waiting, later: list[_Waiting]) -> None:
         packed = [item for item, _ in waiting]
         done = partial(self._committed, waiting, later)
-        self._start_write(lambda db: group.commit(db, packed), done)
+        self._start_write(lambda db: self._commit_on(db, packed), done)
+
+    def _commit_on(self, db: Connection, packed: list[group.Packed]) -> Awaitable[group.Outcome]:
+        return group.commit(db, packed)
 
     def _committed(
         self,
@@ -135,12 +155,8 @@ class SqlStore(ABC):
                 self._hint()
         if later:
             self._commit_group(later.pop(), later)
-        elif self._waiting:
-            # The callers just woken get to add their next batches first.
-            self._loop.call_soon(self._flush)
         else:
-            self._committing = False
-            self._note_drained()
+            self._flush_soon()
 
     def _write(self, operation: Operation[T]) -> Awaitable[T]:
         self._check_open()
