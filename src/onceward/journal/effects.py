@@ -9,7 +9,7 @@ from onceward.errors import Denied
 from onceward.journal.calls import Call
 from onceward.journal.entries import MAX_VALUE_BYTES, Intent, Record
 from onceward.journal.keys import MASK, new_id
-from onceward.journal.live import Live, gate_for
+from onceward.journal.live import Live, gate_for, gate_id
 from onceward.journal.thrown import freeze
 from onceward.jsontext import dumps
 from onceward.records import Decision, Earlier, Gate, GateKind
@@ -61,17 +61,13 @@ class EffectCall(Call):
             )
         earlier = ledger.executions.nearest(self) if self.effect == "once" else None
         # A gate that was shown stands, even when its cause has gone: a denial must hold.
-        shown = {
-            kind: gate
-            for kind in (("approval", "repeat") if gates.known else ())
-            if (gate := gates.get(gate_for(self, kind, "").id)) and gate.state != "withdrawn"
-        }
-        if "repeat" in shown:
-            return shown["repeat"]
-        if (approval := shown.get("approval")) and (
-            not earlier or (approval.decision and approval.decision.verdict == "deny")
-        ):
-            return approval
+        if gates.known:
+            if repeat := self._opened("repeat"):
+                return repeat
+            if (approval := self._opened("approval")) and (
+                not earlier or (approval.decision and approval.decision.verdict == "deny")
+            ):
+                return approval
         if earlier:
             message = f"{self.name} already ran in this line, and this call may repeat it."
             return self._gate("repeat", message, earlier)
@@ -80,6 +76,10 @@ class EffectCall(Call):
         if self.needs_approval():
             return self._gate("approval", f"{self.name} needs approval.")
         return None
+
+    def _opened(self, kind: GateKind) -> Gate | None:
+        gate = self.place.execution.gates.get(gate_id(self, kind))
+        return gate if gate and gate.state != "withdrawn" else None
 
     def _gate(self, kind: GateKind, message: str, intent: Intent | None = None) -> Gate:
         arguments_schema, answer_schema = self.schemas()
@@ -171,7 +171,7 @@ class EffectCall(Call):
             raise oversize(f"The call of {self.name}", len(data), MAX_VALUE_BYTES)
         owner.ledger.executions.discharge(intent.repeats)
         live.protected, live.intent_key = True, intent.idempotency_key
-        record.intent = await owner.writer.write("intent", data)
+        record.intent = await owner.writer.write("intent", data, alone=len(owner.lives) == 1)
 
 
 def deny(record: Record, decision: Decision) -> None:

@@ -144,14 +144,18 @@ class Live:
         return False
 
 
+def gate_id(call: Call, kind: GateKind) -> str:
+    """The same in every run of the line, until the gate is used."""
+    execution = call.place.execution
+    generation = execution.ledger.generation(call.key)
+    return identifier(execution.run.line, kind, call.key, call.history, generation)
+
+
 def gate_for(call: Call, kind: GateKind, message: str, **fields: Any) -> Gate:
-    """The gate of this call. Its id is the same in every run of the line until it is used."""
     execution = call.place.execution
     run = execution.run
     return Gate(
-        id=identifier(
-            run.line, kind, call.key, call.history, execution.ledger.generation(call.key)
-        ),
+        id=gate_id(call, kind),
         run_id=run.id,
         line=run.line,
         kind=kind,

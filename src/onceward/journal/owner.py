@@ -67,9 +67,9 @@ class Owner(Execution):
     ) -> None:
         super().__init__(run, ledger, gates, clock, version)
         self.store, self.scope, self.timing, self.observers = store, lease.scope, timing, observers
-        fence = (lease.line, lease.epoch)
+        fence, timeout = (lease.line, lease.epoch), timing.append_timeout
         self.writer = Writer(
-            store, self.scope, fence, run.id, ledger.last, timing.append_timeout, self.fault
+            store, self.scope, fence, run.id, ledger.last, timeout, self._go_on, self.fault
         )
         self.usage = ledger.paid.get(run.id, Usage())
         self.saved = ledger.saved
@@ -77,6 +77,8 @@ class Owner(Execution):
         self.resting: dict[Live, tuple[float | None, asyncio.Future[Any]]] = {}
         self.attention = asyncio.Event()
         """Set whenever the run may have to park or end."""
+        self.report_at = 0.0
+        """From when, on the host loop's clock, a change of usage deserves attention."""
         self.failure: BaseException | None = None
         self.diverged: Failure | None = None
         self.cancelling = False
@@ -218,6 +220,7 @@ class Owner(Execution):
             if not isinstance(error, Exception):
                 failure = RuntimeError(f"{call.name} raised {error!r}")
             live.raised, record.error, live.writes = type(failure), freeze(failure), []
+        LIVE.set(None)  # The task's context would otherwise tie it and `live` in a cycle.
         try:
             record.at = self.clock.now()
             record.seconds = round(record.at - started, 3)
@@ -245,19 +248,25 @@ class Owner(Execution):
             if conflict:
                 call.live = None
                 self.unstarted.append(call)
+                self.schedule()
             else:
                 record.seq = item.seq
                 self.committed.append((call, record))
                 if record.usage:
                     self.usage += record.usage
-                    self.attention.set()
+                    if self.host.time() > self.report_at:
+                        self.attention.set()
                 if self.observers:
                     self.emit(record_event("result", self.run.id, record, record.at, str(item.seq)))
-            self.schedule()
 
         self._uncommitted += 1
         self.lives.discard(live)
-        self.writer.submit(Item("result", data, live.writes, committed))
+        self.writer.submit(Item("result", data, live.writes, committed), not self.lives)
+
+    def _go_on(self) -> None:
+        """Release what a commit made durable, without waiting for another turn of the loop."""
+        if self.committed and self.idle:
+            self._context.run(self._drive)
 
     async def overtake(self, path: str) -> None:
         """Durably void what an effect in this branch is about to overtake."""

@@ -59,9 +59,14 @@ def is_outage(error: BaseException) -> bool:
     return isinstance(error, OncewardError) and error.code == TIMED_OUT
 
 
-async def commit(store: Store, batch: Batch, timeout: float | None = 30.0) -> None:
-    """Commit, riding out a store that is away and an acknowledgement that is lost."""
-    attempts = 0
+async def commit(
+    store: Store, batch: Batch, timeout: float | None = 30.0, sent: bool = False
+) -> None:
+    """Commit, riding out a store that is away and an acknowledgement that is lost.
+
+    With `sent`, one attempt has been made already, and may have landed.
+    """
+    attempts = int(sent)
 
     async def attempt() -> None:
         nonlocal attempts
@@ -128,7 +133,10 @@ class Item:
 
 
 class Writer:
-    """One batch is in flight at a time, and whatever arrives meanwhile goes in the next."""
+    """One batch is in flight at a time, and whatever arrives meanwhile goes in the next.
+
+    It runs on callbacks: a task for each commit would cost a fifth of a step.
+    """
 
     def __init__(
         self,
@@ -138,13 +146,19 @@ class Writer:
         part: str,
         last: int,
         timeout: float,
+        on_commit: Callable[[], None],
         on_fault: Callable[[BaseException], None],
     ) -> None:
+        """`on_commit` follows the `done` of a batch's items, and is never called inside a task."""
         self._store, self._scope, self._fence, self._part = store, scope, fence, part
-        self._last, self._timeout, self._on_fault = last, timeout, on_fault
+        self._last, self._timeout = last, timeout
+        self._on_commit, self._on_fault = on_commit, on_fault
         self._loop = asyncio.get_running_loop()
         self._queue: list[Item] = []
-        self._pump: asyncio.Task[None] | None = None
+        self._halves: list[list[Item]] = []
+        """What is left of a batch that had to be split, the next part last."""
+        self._wanted = self._busy = False
+        self._flight: tuple[asyncio.Future[None], Batch, list[Item], int] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._sent_at = 0.0
@@ -154,9 +168,10 @@ class Writer:
         self.advanced = False
         """Whether it has committed a result."""
 
-    def submit(self, item: Item) -> None:
+    def submit(self, item: Item, alone: bool = False) -> None:
+        """Unless `alone`, it waits for one turn of the loop, in which others may join it."""
         self._queue.append(item)
-        self._start()
+        self._start(alone)
 
     def defer(self, item: Item) -> Item:
         """Write it soon, and before anything submitted later, at no commit of its own."""
@@ -166,7 +181,7 @@ class Writer:
         return item
 
     def write(
-        self, kind: str = "", data: bytes = b"", writes: Sequence[Write] = ()
+        self, kind: str = "", data: bytes = b"", writes: Sequence[Write] = (), alone: bool = False
     ) -> asyncio.Future[int]:
         """Resolves to the entry's position once durable, and never if the writer faults."""
         future: asyncio.Future[int] = self._loop.create_future()
@@ -175,81 +190,122 @@ class Writer:
             if not future.done():
                 future.set_exception(conflict) if conflict else future.set_result(item.seq)
 
-        self.submit(Item(kind, data, writes, done))
+        self.submit(Item(kind, data, writes, done), alone)
         return future
 
     def close(self) -> None:
         self.closed = True
-        for timer in (self._timer, self._watchdog):
-            if timer:
-                timer.cancel()
-        if self._pump and self._pump is not asyncio.current_task():
-            self._pump.cancel()
+        for pending in (self._timer, self._watchdog, self._flight and self._flight[0]):
+            if pending:
+                pending.cancel()
+
+    def _fail(self, error: BaseException) -> None:
+        self.close()
+        self._on_fault(error)
 
     def _expire(self) -> None:
         self._timer = None
-        self._start()
+        if self._queue:
+            self._start(True)
 
-    def _start(self) -> None:
-        if self._pump is None and not self.closed:
-            self._sent_at = self._loop.time()
-            self._pump = self._loop.create_task(self._drain(), context=self._context)
+    def _start(self, now: bool) -> None:
+        self._wanted = True
+        if not self._busy:
+            self._busy = True
+            self._send() if now else self._loop.call_soon(self._send, context=self._context)
 
     def _watch(self) -> None:
         """One timer bounds all commits, since a timer each would cost a tenth of a step."""
         self._watchdog, due = None, self._sent_at + self._timeout
-        if self._pump and due <= self._loop.time():
-            self.close()
-            self._on_fault(_timed_out(self._timeout))
-        elif self._pump:
+        if self._flight and due <= self._loop.time():
+            self._fail(_timed_out(self._timeout))
+        elif self._flight:
             self._watchdog = self._loop.call_at(due, self._watch, context=self._context)
 
-    async def _drain(self) -> None:
+    def _send(self) -> None:
+        """Put the next batch in flight, or fall idle."""
         try:
-            while self._queue:
-                items, self._queue = self._queue, []
-                await self._commit(items)
+            while not self.closed and (self._halves or self._wanted):
+                if self._halves:
+                    items = self._halves.pop()
+                else:
+                    items, self._queue, self._wanted = self._queue, [], False
+                if len(items) > 1 and not _fit_together(items):
+                    self._halve(items)
+                elif self._depart(items):
+                    return
+                else:
+                    _tell(items, None)
         except Exception as error:
-            self.closed = True
-            self._on_fault(error)
-        finally:
-            self._pump = None
+            self._fail(error)
+        self._busy = False
 
-    async def _commit(self, items: list[Item]) -> None:
-        conflict = None
+    def _halve(self, items: list[Item]) -> None:
+        self._halves += items[len(items) // 2 :], items[: len(items) // 2]
+
+    def _depart(self, items: list[Item]) -> bool:
+        """False if they hold nothing to write."""
+        entries: list[Entry] = []
+        writes: list[Write] = []
+        for item in items:
+            if item.kind:
+                entries += split(self._last + len(entries) + 1, self._part, item.kind, item.data)
+                item.seq = entries[-1].seq
+            writes += item.writes
+        if entries:
+            writes.insert(0, Append(self._fence[0], entries))
+        elif not writes:
+            return False
+        batch, self._sent_at = Batch(self._scope, writes, self._fence), self._loop.time()
+        try:
+            attempt = self._store.commit(batch)
+        except (Conflict, Unavailable) as error:
+            attempt = _refused(error)
+        self._await(attempt, batch, items, len(entries))
+        if self._watchdog is None:
+            self._watch()
+        return True
+
+    def _await(self, attempt: Awaitable[None], batch: Batch, items: list[Item], count: int) -> None:
+        future = asyncio.ensure_future(attempt, loop=self._loop)
+        self._flight = future, batch, items, count
+        future.add_done_callback(self._land, context=self._context)
+
+    def _land(self, future: asyncio.Future[None]) -> None:
+        assert self._flight
+        (_, batch, items, count), self._flight = self._flight, None
+        error = (
+            Unavailable("The write was interrupted.") if future.cancelled() else future.exception()
+        )
         if self.closed:
             return
-        if len(items) == 1 or _fit_together(items):
-            entries: list[Entry] = []
-            writes: list[Write] = []
-            for item in items:
-                if item.kind:
-                    entries += split(
-                        self._last + len(entries) + 1, self._part, item.kind, item.data
-                    )
-                    item.seq = entries[-1].seq
-                writes += item.writes
-            if entries:
-                writes.insert(0, Append(self._fence[0], entries))
-            try:
-                if writes:
-                    batch = Batch(self._scope, writes, self._fence)
-                    self._sent_at = self._loop.time()
-                    if self._watchdog is None:
-                        self._watch()
-                    await commit(self._store, batch, None)
-                self._last += len(entries)
-                self.advanced = self.advanced or any(item.kind == "result" for item in items)
-            except Conflict as error:
-                conflict = error
-            if conflict is None or len(items) == 1:
-                for item in items:
-                    if item.done:
-                        item.done(item, conflict)
-                return
-        # Halving finds the item that conflicts, and commits the others in their order.
-        await self._commit(items[: len(items) // 2])
-        await self._commit(items[len(items) // 2 :])
+        if error is None:
+            self._last += count
+            self.advanced = self.advanced or any(item.kind == "result" for item in items)
+        elif isinstance(error, Unavailable):
+            return self._await(commit(self._store, batch, None, sent=True), batch, items, count)
+        elif not isinstance(error, Conflict):
+            return self._fail(error)
+        elif len(items) > 1:
+            # Halving finds the item that conflicts, and commits the others in their order.
+            self._halve(items)
+            return self._send()
+        try:
+            _tell(items, error)
+        except Exception as fault:
+            return self._fail(fault)
+        self._send()
+        self._on_commit()
+
+
+def _tell(items: list[Item], conflict: Conflict | None) -> None:
+    for item in items:
+        if item.done:
+            item.done(item, conflict)
+
+
+async def _refused(error: Exception) -> None:
+    raise error
 
 
 def _fit_together(items: list[Item]) -> bool:
