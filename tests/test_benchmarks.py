@@ -61,6 +61,6 @@ def test_onceward_pays_the_least_possible(event, least):
 
 
 def test_wide_cases_run_at_two_sizes(tmp_path, capsys):
-    cases = ["branches/nested", "resume/recheck", "cli/tree"]
+    cases = ["branches/nested", "resume/recheck", "cli/tree", "scripts/calls", "workspace/tree"]
     assert wide.main([*cases, "--scale", "0.001", "--output", str(tmp_path / "wide.jsonl")]) == 0
-    assert capsys.readouterr().out.count("| 2; 20 |") == 4
+    assert capsys.readouterr().out.count("| 2; 20 |") == 11

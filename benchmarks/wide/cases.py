@@ -11,7 +11,7 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from benchmarks.wide import commands, library
+from benchmarks.wide import commands, conversations, files, library, over_mcp, sandboxed
 
 STORES = {
     "sqlite": "SQLite",
@@ -70,6 +70,25 @@ add("cli/lines", "`run` over HTTP, plain lines", 200, commands.progress, termina
 for store, count in product(("sqlite", "postgres"), (1, 2, 4)):
     title = f"Runs of 10 steps, {count} worker{'s' * (count > 1)} on {STORES[store]}"
     add(f"workers/{store}/{count}", title, 200, commands.workers, store, count=count)
+add("mcp/server/runs", "among that many runs", 200, over_mcp.among_runs)
+add("mcp/server/large", "on a run of that many agents", 500, over_mcp.on_large_run)
+add("mcp/client/1", "MCP toolset, 1 tool", 20, over_mcp.toolset, tools=1)
+add("mcp/client/50", "MCP toolset, 50 tools", 20, over_mcp.toolset, tools=50)
+add("scripts/agents", "A script of concurrent agents", 500, sandboxed.script, agents=True)
+add("scripts/calls", "A script of calls in sequence", 100, sandboxed.script, agents=False)
+add("mail/one", "mail to one agent", 100, conversations.mail, many=False)
+add("mail/many", "mail to that many agents", 50, conversations.mail, many=True)
+add("mail/late", "A named agent's nth message", 30, conversations.late_message)
+for store in ("sqlite", "postgres", "mysql"):
+    add(f"names/{store}", f"a name on {STORES[store]}", 1000, conversations.names, store)
+add("compaction/steady", "Compacting as it goes", 200, conversations.compaction, at_once=False)
+add("compaction/once", "Compacting a whole session", 200, conversations.compaction, at_once=True)
+add("workspace/tree", "among that many files", 500, files.on_tree)
+add("workspace/file", "on a file of that many lines", 5000, files.on_file)
+add("shell/plain", "with no sandbox", 10, files.shell, sandbox=False)
+add("shell/bubblewrap", "under bubblewrap", 10, files.shell, sandbox=True)
+add("worktrees/large", "a worktree of that many files", 500, files.large_worktree)
+add("worktrees/many", "Concurrent worktrees: make, write, diff, remove", 4, files.many_worktrees)
 
 
 async def main(name, size, url):
