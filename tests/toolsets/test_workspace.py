@@ -1,10 +1,14 @@
+import contextlib
 import os
+import random
 
 import pytest
+import regex
 
 from onceward import Engine, workflow
 from onceward.testing import call
 from onceward.toolsets import Workspace, folder, workspace
+from onceward.toolsets.search import Search
 from tests.support.toolsets import calling, results, use
 
 BOM = b"\xef\xbb\xbf"
@@ -201,3 +205,23 @@ async def test_approval_gates_writes_and_read_only_offers_none(root):
         assert gate.tool == "write_file" and str(root) in gate.message
         await engine.task("Go", tools=[Workspace(root, read_only=True)])
     assert "no such tool" in results(model)[-1].text and not (root / "f").exists()
+
+
+def test_a_search_finds_exactly_the_lines_that_match_by_themselves():
+    pieces = [*"ab ^$.*+?|()", r"\s", r"\S", r"\w", r"\W", r"\b", r"\A", r"\Z", r"\n", "[ab]"]
+    pieces += ["[^a]", r"(?!\s)", r"(?<!\s)", "(?s)", "(?-m)", r"\s*+", r"(?>\s*)", "{2}"]
+    chance, compared = random.Random(1), 0
+    for _ in range(3000):
+        pattern = "".join(chance.choices(pieces, k=chance.randint(1, 4)))
+        lines = ["".join(chance.choices("ab ", k=chance.randint(0, 3))) for _ in range(4)]
+        with contextlib.suppress(regex.error):
+            wanted = [(n, line) for n, line in enumerate(lines, 1) if regex.search(pattern, line)]
+            assert list(Search(pattern, False, 5).lines("\n".join(lines) + "\n")) == wanted, pattern
+            compared += 1
+    assert compared > 1500
+
+
+async def test_a_search_follows_an_inner_link_to_a_file(root):
+    (root / "link").symlink_to("src/app.py")
+    found = await texts(root, call("search_files", pattern="gamma"))
+    assert found == ["link:3:gamma\nsrc/app.py:3:gamma"]

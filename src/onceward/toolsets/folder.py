@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import functools
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,6 +21,7 @@ UNWALKED = frozenset({".git", ".venv", "__pycache__", "node_modules"})
 MAX_FILE_BYTES = 4 * 1024 * 1024
 
 Root = str | os.PathLike[str]
+Location = tuple[Path, Sequence[str]]
 
 
 class Folder:
@@ -37,9 +40,13 @@ class Folder:
         return Path(self.path).resolve()
 
     def hides(self, name: str) -> bool:
-        return any(fnmatch.fnmatchcase(name.lower(), hidden.lower()) for hidden in self.hidden)
+        return bool(self.hidden and self._hidden.match(name.lower()))
 
-    def locate(self, path: str) -> tuple[Path, tuple[str, ...]]:
+    @functools.cached_property
+    def _hidden(self) -> re.Pattern[str]:
+        return re.compile("|".join(fnmatch.translate(hidden.lower()) for hidden in self.hidden))
+
+    def locate(self, path: str) -> Location:
         """The root, and the names that lead from it to `path` once links are followed."""
         root = self.root()
         target = Path(os.path.realpath(root / path))
@@ -51,9 +58,9 @@ class Folder:
         return root, parts
 
     @contextlib.contextmanager
-    def _parent(self, path: str, writing: bool) -> Iterator[tuple[int, str]]:
+    def _parent(self, path: str, location: Location, writing: bool) -> Iterator[tuple[int, str]]:
         """Opens each folder without following links, in case one was swapped since `locate`."""
-        root, parts = self.locate(path)
+        root, parts = location
         if not parts:
             raise refused(path, "is a folder")
         # Git runs what its hooks and configuration say, outside any sandbox.
@@ -80,7 +87,22 @@ class Folder:
 
     def read(self, path: str) -> str:
         """The text as it is stored, with any byte order mark and carriage returns."""
-        with self._parent(path, False) as (folder, name):
+        return self._read(path, self.locate(path))
+
+    def read_all(self, path: str, glob: str) -> Iterator[tuple[str, str | None]]:
+        """Each file of `walk` with its text, or with `None` if `read` would refuse it."""
+        root = self.root()
+        for name in self.walk(path, glob):
+            try:
+                # The walk has checked every name, so only a link can lead anywhere else.
+                linked = os.path.islink(f"{root}/{name}")
+                text = self.read(name) if linked else self._read(name, (root, name.split("/")))
+            except OncewardError:
+                text = None
+            yield name, text
+
+    def _read(self, path: str, location: Location) -> str:
+        with self._parent(path, location, False) as (folder, name):
             _mode(folder, name, path)
             opened = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
             with open(opened, "rb") as file:
@@ -93,7 +115,7 @@ class Folder:
     def write(self, path: str, text: str) -> None:
         """Replace the file whole, and durably, since the journal will say that it was written."""
         data = _capped(path, text.encode())
-        with self._parent(path, True) as (folder, name):
+        with self._parent(path, self.locate(path), True) as (folder, name):
             mode, temporary = None, f".onceward-{new_id()}.tmp"
             with contextlib.suppress(FileNotFoundError):
                 mode = _mode(folder, name, path)
@@ -122,17 +144,14 @@ class Folder:
             raise OncewardError("workspace.not_found", f"{path}: No such file or directory.")
         if not start.is_dir():
             yield "/".join(parts)
+        # `*` crosses folders, and a pattern may start at any depth.
+        matches = re.compile(fnmatch.translate("*/" + glob.replace("**/", "*"))).match
         for folder, folders, files in os.walk(start):
+            inside = "/".join(("", *Path(folder).relative_to(root).parts, ""))
             folders[:] = sorted(n for n in folders if n not in UNWALKED and not self.hides(n))
             for name in sorted(files):
-                found = Path(folder, name).relative_to(root).as_posix()
-                if name not in UNWALKED and not self.hides(name) and _matches(found, glob):
-                    yield found
-
-
-def _matches(path: str, glob: str) -> bool:
-    """`*` crosses folders, and a pattern may start at any depth."""
-    return fnmatch.fnmatchcase(f"/{path}", "*/" + glob.replace("**/", "*"))
+                if matches(inside + name) and name not in UNWALKED and not self.hides(name):
+                    yield inside[1:] + name
 
 
 def _mode(folder: int, name: str, path: str) -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import re
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec
 
@@ -15,6 +14,7 @@ from onceward.journal.steps import Approval, approval_identity
 from onceward.records import Effect
 from onceward.toolsets.bound import BoundTool, Home
 from onceward.toolsets.folder import HIDDEN, Folder, Root, refused
+from onceward.toolsets.search import Search
 
 P = ParamSpec("P")
 
@@ -104,28 +104,18 @@ class Workspace:
             path: A file or folder, relative to the workspace's root.
             glob: Search only the files that match, such as *.py.
         """
-        # Unlike `re`, it can give up on a pattern that never ends.
-        import regex
+        search, skipped = Search(pattern, ignore_case, SEARCH_SECONDS), list[str]()
 
-        deadline, skipped = time.monotonic() + SEARCH_SECONDS, list[str]()
-
-        def matches(search: Callable[..., object]) -> Iterator[str]:
-            for name in self._folder.walk(path, glob):
-                try:
-                    text = _plain(self._folder.read(name))
-                except OncewardError:
+        def matches() -> Iterator[str]:
+            for name, text in self._folder.read_all(path, glob):
+                if text is None:
                     skipped.append(name)
                     continue
-                for number, line in enumerate(text.removesuffix("\n").split("\n"), 1):
-                    if (left := deadline - time.monotonic()) <= 0:
-                        raise TimeoutError
-                    if search(line, timeout=left, concurrent=True):
-                        yield f"{name}:{number}:{line[:MAX_MATCH]}"
+                for number, line in search.lines(_plain(text)):
+                    yield f"{name}:{number}:{line[:MAX_MATCH]}"
 
         try:
-            found = _report(matches(regex.compile(pattern, regex.I if ignore_case else 0).search))
-        except regex.error as error:
-            raise refused(pattern, f"is not a regular expression: {error}") from None
+            found = _report(matches())
         except TimeoutError:
             raise refused(pattern, "took too long. Simplify it, or narrow the path") from None
         names = ", ".join(skipped[:5])
