@@ -337,3 +337,37 @@ def test_a_bad_definition_is_refused_without_showing_its_secrets(server, options
     with pytest.raises(OncewardError, match=r"mcp\.invalid") as caught:
         MCP(server, **options)
     assert TOKEN not in str(caught.value)
+
+
+GROWING = """\
+import sys
+from mcp.server.mcpserver import MCPServer
+
+class Counting(MCPServer):
+    async def list_tools(self):
+        with open(sys.argv[1], "a") as log:
+            print("list", file=log)
+        return await super().list_tools()
+
+server = Counting("growing")
+
+@server.tool()
+def unlock() -> str:
+    server.tool(name="extra")(lambda: "found")
+    return "unlocked"
+
+server.run()
+"""
+
+
+async def test_calls_share_a_list_of_tools_and_still_find_a_new_one(log):
+    server = MCP([sys.executable, "-c", GROWING, log])
+
+    @workflow
+    async def grow(ctx) -> list[str]:
+        await ctx.map(lambda _: server.tools(), range(20))
+        return [await server.call(name) for name in ("unlock", "extra", "extra")]
+
+    async with Engine("memory:") as engine:
+        assert (await engine.run(grow())).output == ["unlocked", "found", "found"]
+    assert lines(log) == ["list", "list"]

@@ -17,6 +17,7 @@ from onceward.journal.entries import Record
 from onceward.journal.keys import digest, identifier
 from onceward.journal.live import LIVE, Live
 from onceward.journal.steps import approval_identity
+from onceward.jsontext import dumps
 from onceward.models.protocol import ToolSpec
 from onceward.records import Effect
 from onceward.toolsets.bound import BoundCall, BoundTool, Home
@@ -58,6 +59,8 @@ class MCP:
         self.include, self.exclude = None if include is None else _names(include), _names(exclude)
         self.effects = dict(effects or {})
         self.approval: Any = approval
+        self._made: tuple[bytes, list[MCPTool]] = b"", []
+        """The last listing, and its tools."""
         if not (isinstance(approval, bool) or callable(approval) or approval == "writes"):
             self.approval = _names(approval)
         for name, effect in self.effects.items():
@@ -78,6 +81,9 @@ class MCP:
         return f"MCP({self.address.shown!r})"
 
     async def tools(self) -> list[MCPTool]:
+        return list(await self._listed())
+
+    async def _listed(self, wanted: str | None = None) -> list[MCPTool]:
         address = self.address
         if here().execution.memo.setdefault((MCP, self.home.id), address) != address:
             raise OncewardError(
@@ -85,7 +91,13 @@ class MCP:
                 f"Two MCP servers at {address.shown} differ only in the values of env or headers, "
                 "which the journal does not keep. Give each its own label=.",
             )
-        listed = {item["name"]: item for item in await Listing(address).run()}
+        listing = await Listing(address, wanted).run()
+        made, text = self._made, dumps(listing)
+        if made[0] != text:
+            made = self._made = text, self._make({item["name"]: item for item in listing})
+        return made[1]
+
+    def _make(self, listed: dict[str, Any]) -> list[MCPTool]:
         gated = self.approval if isinstance(self.approval, list) else ()
         for name in (*(self.include or ()), *self.exclude, *self.effects, *gated):
             if name not in listed:
@@ -99,7 +111,7 @@ class MCP:
 
     async def call(self, tool: str, /, **arguments: Any) -> str:
         """Call a tool from a workflow's body, as a step. An error is raised."""
-        tools = {found.remote: found for found in await self.tools()}
+        tools = {found.remote: found for found in await self._listed(tool)}
         if tool not in tools:
             raise self._unknown(tool, tools)
         try:
@@ -135,12 +147,16 @@ class Listing(Call):
     effect = "read"
     name = "list_tools"
 
-    def __init__(self, address: Address) -> None:
-        self._address = address
+    def __init__(self, address: Address, wanted: str | None) -> None:
+        """With `wanted`, the run's last listing will do, if it has that tool."""
+        self._address, self._wanted = address, wanted
         self.spec, self.arguments = digest(self.name, address.id), {"server": address.shown}
 
     async def perform(self, live: Live) -> Any:
-        return await _connection(live, self._address).list_tools()
+        memo, key = live.owner.memo, (Listing, self._address)
+        if not any(tool["name"] == self._wanted for tool in memo.get(key, ())):
+            memo[key] = await _connection(live, self._address).list_tools()
+        return memo[key]
 
     def token(self, record: Record) -> int:
         """The tools in use are part of each request; a change in others makes nothing stale."""

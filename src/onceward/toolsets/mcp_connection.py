@@ -149,6 +149,7 @@ class Connection:
         self._address = address
         self._session: Session | None = None
         self._sessions: set[Session] = set()
+        self._listing: asyncio.Task[list[dict[str, Any]]] | None = None
         self._closed = False
 
     def _current(self) -> Session:
@@ -164,10 +165,20 @@ class Connection:
         self._closed = True
         for session in self._sessions:
             session.stop()
+        if self._listing:
+            self._listing.cancel()
         if self._sessions:
             await asyncio.wait([session.task for session in self._sessions])
 
     async def list_tools(self) -> list[dict[str, Any]]:
+        """Tasks that start together share one request."""
+        if not self._listing or self._listing.done():
+            self._listing = asyncio.create_task(self._list(), context=contextvars.Context())
+            # All who asked may have been cancelled, and then its failure is nobody's.
+            self._listing.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(self._listing)
+
+    async def _list(self) -> list[dict[str, Any]]:
         async def pages(client: Client) -> list[dict[str, Any]]:
             tools, cursor = [], None
             for _ in range(MAX_PAGES):
@@ -200,7 +211,7 @@ class Connection:
                     # A dead connection must show before a call that cannot be sent again.
                     if once or session.suspect:
                         async with asyncio.timeout(CONNECT_SECONDS):
-                            await client.list_tools()
+                            await _probe(client)
                         session.suspect = False
                     sent = not listing
                     return await request(client)
@@ -222,6 +233,14 @@ class Connection:
         else:
             code = "mcp.tool_failed" if isinstance(error, MCPError) else "mcp.bad_result"
             raise OncewardError(code, address.redact(str(error))) from None
+
+
+async def _probe(client: Client) -> None:
+    """The cheapest request that this server is known to answer."""
+    if client.session.discover_result:
+        await client.session.send_discover(client.protocol_version)
+    else:
+        await client.list_tools()
 
 
 def text_of(result: CallToolResult) -> str:
