@@ -9,8 +9,9 @@ import pytest
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
-from onceward import Engine
+from onceward import Allow, Engine, workflow
 from onceward.server import tokens
+from onceward.server.mcp import create_server
 from tests.support.provider import Provider
 
 FLOWS = '''\
@@ -145,3 +146,21 @@ async def test_over_http_the_token_gives_scope_owner_and_role(url, sqlite_url):
         await tokens.revoke(engine.scoped("acme"), mine)
         for headers in ({}, {"Authorization": f"Bearer {mine}"}):
             assert (await http.post(url, json={}, headers=headers)).status_code == 401
+
+
+async def test_lists_reach_past_the_runs_and_gates_of_others(monkeypatch):
+    monkeypatch.setattr("onceward.server.mcp.MAX_LISTED", 2)
+
+    @workflow
+    async def asking(ctx) -> str:
+        return await ctx.ask("Go on?")
+
+    async with Engine("memory:") as engine:
+        others, mine = engine.scoped(engine.scope, "other"), []
+        for _ in range(3):
+            await others.run(asking())
+            mine.append((await engine.run(asking())).id)
+        async with Client(create_server(engine, Allow(workflows=[asking]))) as client:
+            runs, gates = await use(client, "list_runs"), await use(client, "list_gates")
+    assert [run["run"] for run in runs["runs"]] == [mine[2], mine[1]]
+    assert [gate["run"] for gate in gates["gates"]] == mine[:2]

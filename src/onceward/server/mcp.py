@@ -47,19 +47,28 @@ class ClientDesk(Desk):
 
     async def list_runs(self) -> Any:
         """Your latest runs, newest first."""
-        query = Query(RUN, newest_first=True, limit=MAX_SEARCHED)
-        rows = map(run_of, await self._engine.store.find(self._engine.scope, query))
-        runs = [
-            {"run": r.id, "workflow": r.workflow, "status": r.status, "resumes": r.resumed_from}
-            for r in filter(self.may_see, rows)
-        ]
+        for limit in (MAX_LISTED, MAX_SEARCHED):
+            query = Query(RUN, newest_first=True, limit=limit)
+            rows = await self._engine.store.find(self._engine.scope, query)
+            runs = [
+                {"run": r.id, "workflow": r.workflow, "status": r.status, "resumes": r.resumed_from}
+                for r in filter(self.may_see, map(run_of, rows))
+            ]
+            if len(runs) == MAX_LISTED or len(rows) < limit:
+                break
         return {"runs": runs[:MAX_LISTED]}
 
     async def list_gates(self) -> Any:
         """The approvals and questions that your runs wait for. Only a person can decide them."""
-        gates = await self._engine.gates(limit=MAX_SEARCHED)
-        heads = {line: await self._lines.head(line) for line in {gate.line for gate in gates}}
-        mine = [gate for gate in gates if (head := heads[gate.line]) and self.may_see(head)]
+        visible: dict[str, bool] = {}
+        for limit in (MAX_LISTED, MAX_SEARCHED):
+            gates = await self._engine.gates(limit=limit)
+            for line in {gate.line for gate in gates} - visible.keys():
+                head = await self._lines.head(line)
+                visible[line] = head is not None and self.may_see(head)
+            mine = [gate for gate in gates if visible[gate.line]]
+            if len(mine) == MAX_LISTED or len(gates) < limit:
+                break
         return {"gates": [gate_summary(gate) for gate in mine[:MAX_LISTED]]}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onceward.engine.lines import Lines
-from onceward.engine.reports import Story
+from onceward.engine.reading import Reader, reader_of
 from onceward.engine.views import views
 from onceward.journal.runs import RunRow
 from onceward.jsontext import dumps
@@ -31,9 +31,10 @@ async def notice(lines: Lines, row: RunRow, offset: int) -> dict[str, Any]:
         told["waiting"] = run.waiting
     if run.gates:
         told |= _listed("gates", [gate_summary(gate) for gate in run.gates])
-    events = Story(row).tell(await store.load(scope, row.line))
-    told |= _listed("failures", _failures(events, run.status in ENDED))
-    if log := [event.text[:MAX_LINE] for event in events if event.type == "log"]:
+    reader = await reader_of(lines.host, scope, row)
+    await reader.advance()
+    told |= _listed("failures", await _failures(reader, run.status in ENDED))
+    if log := [event.text[:MAX_LINE] for event in reader.story.events if event.type == "log"]:
         told["log"] = log[-MAX_LISTED:]
     return told | {
         "usage": _spend(run.usage),
@@ -81,22 +82,25 @@ def _page(output: Any, offset: int) -> dict[str, Any]:
     return page | ({"next_offset": end} if end < len(text) else {})
 
 
-def _failures(events: Sequence[Event], ended: bool) -> list[dict[str, str]]:
+async def _failures(reader: Reader, ended: bool) -> list[dict[str, str]]:
     """The agents whose last call was not a reply."""
     last: dict[str, Event] = {}
-    prompts: dict[str, str] = {}
-    for event in events:
+    first: dict[str, Event] = {}
+    for event in reader.story.events:
         if event.task and (event.error or event.kind in ("model", "tool", "timer")):
             last[event.task] = event
             if event.kind == "model":
-                prompts.setdefault(event.task, str((event.arguments or {}).get("prompt", ""))[:80])
-    failures = []
+                first.setdefault(event.task, event)
+    failures: list[dict[str, str]] = []
     for task, event in last.items():
         error = event.error if event.kind != "tool" else ""
         if ended and event.kind in ("tool", "timer"):
             error = "It did not finish: it ran out of turns or time, or was stopped."
         if error:
-            agent = event.label or prompts.get(task, "")
+            agent = event.label
+            if not agent and task in first and len(failures) < MAX_LISTED:
+                [opening] = await reader.in_full([first[task]])
+                agent = str((opening.arguments or {}).get("prompt", ""))[:80]
             failures.append({"agent": agent[:MAX_LINE], "task": task, "error": error[:MAX_LINE]})
     return failures
 
