@@ -28,6 +28,8 @@ Result = tuple[int, Any]
 """A request's id, and its value or exception."""
 
 _PENDING = {"future": ...}
+_PASSED: deque[str] = deque(maxlen=64)
+"""The sources that last passed the type check, which takes longer than most scripts do."""
 _OS_POLICY = {"datetime": "call_host", "sleep": "call_host"}
 
 
@@ -143,14 +145,19 @@ class Sandbox:
 
     def _check(self) -> Turn:
         # It stops at the request in front, which moves every line down by one.
-        self._errors = Errors(self._source, self._limits, shift=1)
-        self._feed(self._prepare({}, ""), f"ctx.log('')\n{self._source}", True)
+        if self._source not in _PASSED:
+            self._errors = Errors(self._source, self._limits, shift=1)
+            self._feed(self._prepare({}, ""), f"ctx.log('')\n{self._source}", True)
+            _PASSED.append(self._source)
         return Turn(finished=True)
 
     def _start(self, args: Any, seed: str, type_check: bool) -> Turn:
         session = self._prepare(args, seed)
         if not self._closed:
-            self._snapshot = self._feed(session, self._source, type_check)
+            checks = type_check and self._source not in _PASSED
+            self._snapshot = self._feed(session, self._source, checks)
+            if checks:
+                _PASSED.append(self._source)
         return self._advance()
 
     def _advance(self) -> Turn:
