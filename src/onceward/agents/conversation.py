@@ -77,6 +77,8 @@ class Conversation:
         """This task's messages. A session's earlier ones are read only for a live request."""
         self.wholes: dict[str, str] = {}
         self.compacted = False
+        self.older = ""
+        """During a compaction, the text that its pieces are cut from."""
         self._opening, self._unread = opening, False
         self._messages: list[Message] = []
         specs = [tool.spec for tool in tools.values()]
@@ -194,7 +196,7 @@ class Conversation:
         told = Text(f"[What came before, in summary. The task that you are on follows.]\n{summary}")
         kept = self.own[len(self.own) - plan.keep :]
         self.own, self._messages, self.size = [], [], self._fixed
-        self.compacted, self._unread = True, False
+        self.compacted, self._unread, self.older = True, False, ""
         self._request = replace(self._request, messages=self._messages)
         for message in (Message("user", (told, *self._opening)), *kept):
             self._add(message)
@@ -241,9 +243,10 @@ class Summary(ModelCall):
 
     async def perform(self, live: Live) -> Any:
         whole, plan = await self._conversation.request(live), self._plan
-        text = render(whole.messages[: len(whole.messages) - plan.keep])
+        text = self._conversation.older or render(whole.messages[: len(whole.messages) - plan.keep])
+        self._conversation.older = text
         length = math.ceil(len(text) / plan.pieces)
-        text = text[self._index * length :][:length]
+        text = text[self._index * length : (self._index + 1) * length]
         if self._so_far:
             text = f"Summary of the record so far:\n{self._so_far}\n\nIt goes on:\n{text}"
         parts = (Text(text),)
