@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from onceward import Engine, OncewardError, tool, workflow
-from onceward.engine import reading
+from onceward.engine import following, reading
 from onceward.engine.reports import position
 from onceward.journal import entries
 from onceward.testing import ScriptedModel, call, prompt_of, results_of
@@ -154,6 +154,28 @@ async def test_a_host_keeps_a_bounded_number_of_events(world, monkeypatch):
         for _ in range(8):
             await engine.report(await engine.run(world.crowd(30)), brief=True)
         assert len(reading._kept[engine.host]) == 3
+
+
+async def test_a_follower_hears_of_a_gate_at_once_while_the_run_goes_on(world, monkeypatch):
+    monkeypatch.setattr(following, "POLL_SECONDS", 3600)
+    heard = asyncio.Event()
+
+    @tool(effect="read")
+    async def listen() -> None:
+        await heard.wait()
+
+    @workflow
+    async def both(ctx) -> None:
+        await asyncio.gather(listen(), world.pay(1))
+
+    async with world.engine() as engine, asyncio.timeout(20):
+        run = await engine.start(both())
+        async for event in engine.events(run):
+            if event.text == "queued":
+                running = asyncio.create_task(engine.recover(run))
+            elif event.type == "gate":
+                heard.set()
+        assert (await running).status == "parked"
 
 
 async def test_other_tasks_run_while_a_long_journal_is_read(world):

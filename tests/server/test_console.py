@@ -4,11 +4,15 @@ import asyncio
 import os
 import re
 import shutil
+from dataclasses import dataclass
 
 import pytest
 from playwright.async_api import expect
 
+from onceward import Engine, step, workflow
 from onceward.server import tokens
+from onceward.stores import store_from
+from onceward.testing import Crashed, CrashingStore
 from tests.server import flows
 from tests.support.served import chromium
 
@@ -18,6 +22,13 @@ pytestmark = pytest.mark.skipif(
 )
 expect.set_options(timeout=20_000)
 MARKUP = "<img src=x onerror=alert(1)><b>Bo</b>"
+
+
+@dataclass
+class Receipt:
+    reference: str
+    constructor: int
+    """Every JavaScript object inherits this name."""
 
 
 @pytest.fixture
@@ -134,3 +145,123 @@ async def test_the_inbox_on_a_phone_by_keyboard_and_by_role(served, page):
     await expect(page.locator("tbody tr")).to_have_count(3)
     await press(page, "Running")
     await expect(page.locator("tbody tr")).to_have_text([re.compile("held")])
+
+
+async def visit(served, page, path):
+    await page.goto(await tokens.create_link(served.engine, served.url))
+    await page.wait_for_selector("nav")
+    await page.goto(f"{served.url}/#/{path}")
+
+
+async def test_calls_in_doubt_are_run_again_answered_and_denied(served, page, sqlite_url):
+    wired = []
+
+    @step
+    async def wire(to: str) -> Receipt:
+        wired.append(to)
+        return Receipt(f"to {to}", 1)
+
+    @workflow
+    async def transfer(ctx, to: str) -> str:
+        return (await wire(to)).reference
+
+    runs = []
+    for to in ("Al", MARKUP, "Cy"):
+        store = CrashingStore(store_from(sqlite_url), "wire")
+        async with Engine(store, scope="acme") as dying:
+            with pytest.raises(Crashed):
+                await dying.run(transfer(to))
+        runs.append(await served.engine.recover((await served.engine.runs(limit=1))[0]))
+    await visit(served, page, "inbox")
+    cards = page.get_by_role("article", name="In doubt: wire")
+    await expect(cards).to_have_count(3)
+    answered, denied = cards.filter(has_text=MARKUP), cards.filter(has_text=re.compile("Cy"))
+    await expect(denied).to_contain_text("It may have happened")
+    buttons = ["Run it again", "Supply its result…", "Deny…"]
+    await expect(denied.get_by_role("button")).to_have_text(buttons)
+
+    await press(denied, "Deny…")
+    await page.keyboard.press("Enter")
+    await expect(cards).to_have_count(2)
+    await press(answered, "Supply its result…")
+    await answered.get_by_label("reference").fill("from the bank")
+    await answered.get_by_label("constructor").fill("1.5")
+    await press(answered, "Send answer")
+    await expect(answered.get_by_role("alert")).to_contain_text("still open")
+    await answered.get_by_label("constructor").fill("2")
+    await press(answered, "Send answer")
+    await expect(cards).to_have_count(1)
+    await press(cards, "Run it again")
+    await expect(page.locator("main")).to_contain_text("Nothing is waiting")
+
+    ended = [await served.engine.recover(run) for run in runs]
+    assert [run.output for run in ended] == ["to Al", "from the bank", None]
+    assert ended[2].error.code == "gate.denied"
+    assert wired == ["Al", MARKUP, "Cy", "Al"]
+
+
+async def test_watching_a_run_fetches_each_call_once(served, page):
+    run, reports = await served.start("quiz", "parked", rounds=3), []
+    page.on("response", lambda r: "/report?" in r.url and reports.append(r))
+    await visit(served, page, f"runs/{run['id']}")
+    for calls in (2, 4, 6):
+        await served.engine.answer((await served.engine.gates())[0], 1)
+        await served.engine.wait(run["id"])
+        await expect(page.locator(".stats")).to_contain_text(f"Calls{calls}")
+    await expect(page.locator(".title .pill")).to_have_text("completed")
+    assert sum([len((await report.json())["events"]) for report in reports]) == 6
+
+
+async def test_a_runs_page_says_when_its_owner_has_gone(served, page):
+    lines = served.engine.lines
+    run = lines.new_run(flows.unlisted(), "ada", None, None, None)
+    run.workflow = "elsewhere"
+    lease = await lines.acquire(None, run, run.put)
+    async with page.expect_response(re.compile("/events")):
+        await visit(served, page, f"runs/{run.id}")
+    async with page.expect_response(re.compile("/report")):
+        await expect(page.locator(".title .pill")).to_have_text("running")
+    await served.engine.store.renew([("acme", run.line, lease.epoch)], -1)
+    await expect(page.locator(".notice")).to_contain_text("its owner is gone")
+
+
+async def test_a_large_run_makes_a_small_page(served, page):
+    @step(effect="read")
+    async def nap(n: int) -> None:
+        await asyncio.sleep(n * 79 % 100 / 500)
+
+    @workflow
+    async def large(ctx) -> None:
+        with ctx.phase("Crowd"):
+            await asyncio.gather(*map(nap, range(1500)))
+        for n in range(60):
+            with ctx.phase(f"Round {n}"):
+                await flows.double(n)
+        await ctx.map(lambda n: flows.pay("Bo", n), range(110))
+
+    await visit(served, page, f"runs/{(await served.engine.run(large())).id}")
+    await expect(page.get_by_role("article")).to_have_count(100)
+    await expect(page.locator(".gates")).to_contain_text("These are the oldest 100")
+    await expect(page.locator(".timeline h3")).to_have_count(25)
+    await press(page, "Show more (36 phases hidden)")
+    await expect(page.locator(".timeline h3")).to_have_count(61)
+    assert await page.locator(".lane").first.locator("i").count() <= 500
+
+
+async def test_a_refusal_is_shown_and_a_lost_session_closes_its_dialog(served, page):
+    gone, kept = [(await served.start("doubles", "completed"))["id"] for _ in range(2)]
+    await visit(served, page, f"runs/{gone}")
+    await expect(page.locator(".inspector")).to_contain_text("Result")
+    await served.engine.delete(gone)
+    await press(page, "Resume…")
+    await expect(page.get_by_role("status")).to_contain_text("There is no run")
+
+    await page.goto(f"{served.url}/#/runs/{kept}")
+    await expect(page.locator(".meta")).to_contain_text(kept)
+    await press(page, "Resume…")
+    await expect(page.locator(".plan")).to_contain_text("reused")
+    for token in await tokens.list_tokens(served.engine):
+        await tokens.revoke(served.engine, token.id)
+    await page.get_by_label("Redo").fill("double")
+    await expect(page.locator("main")).to_contain_text("Your session has ended")
+    await expect(page.get_by_role("dialog")).to_have_count(0)

@@ -46,7 +46,9 @@ export function field(name, schema, initial, required) {
 }
 
 /** Controls for an object. `read` gives only what was changed, beside what has to be given. */
-export function fields(schema, initial = {}) {
+export function fields(schema, values) {
+  // With a prototype, an argument named `constructor` would seem to have a value.
+  const initial = Object.assign(Object.create(null), values);
   const names = Object.keys({ ...schema?.properties, ...initial });
   const missing = (name) => schema?.required?.includes(name) && !(name in initial);
   const controls = names.map((name) => [

@@ -54,7 +54,8 @@ export const spelled = (text) =>
   text.replace(UNSEEN, (c) => `\\u{${c.codePointAt(0).toString(16)}}`);
 
 export const json = (value) => JSON.stringify(value, null, 2);
-export const isRecord = (value) => value?.constructor === Object;
+export const isRecord = (value) =>
+  value != null && Object.getPrototypeOf(value) === Object.prototype;
 
 export function valueView(value) {
   const text = typeof value === "string";

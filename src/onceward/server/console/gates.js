@@ -18,20 +18,23 @@ const DONE = { approve: "Approved", deny: "Denied", answer: "Answered", reuse: "
 export function inboxPage({ root, signal }) {
   const [list, rest] = [h(".gates"), h("")];
   const clear = h(".card", empty("Nothing is waiting", "Approvals and questions appear here."));
-  const more = h("p.muted", `These are the oldest ${PAGE}. More appear as they are decided.`);
   fill(root, pageHead("Inbox", "Calls that wait for a person, oldest first."), list, rest);
   async function load() {
     const gates = await get("gates", { limit: PAGE + 1 });
-    showGates(list, gates.slice(0, PAGE), true);
-    fill(rest, !gates.length && clear, gates.length > PAGE && more);
+    showGates(list, gates, true);
+    fill(rest, !gates.length && clear);
   }
   addEventListener("gateschanged", refresher(signal, load, 1500), { signal });
 }
 
 export function showGates(list, gates, linked) {
   const key = (gate) => `${gate.id} ${gate.run_id} ${gate.opened_at}`;
+  list.querySelector(":scope > p")?.remove();
   const before = [...list.children];
-  keyed(list, gates, key, (gate) => gateCard(gate, linked));
+  keyed(list, gates.slice(0, PAGE), key, (gate) => gateCard(gate, linked));
+  if (gates.length > PAGE) {
+    list.append(h("p.muted", `These are the oldest ${PAGE}. More appear as they are decided.`));
+  }
   // When a card goes, the next slides under the pointer: a click meant for one must not decide it.
   if (before.some((card) => !card.parentNode)) {
     list.classList.add("shifting");
@@ -43,7 +46,7 @@ function gateCard(gate, linked) {
   const asks = ["question", "budget"].includes(gate.kind);
   const about = h(
     "span.muted",
-    gate.label && `${gate.label} · `,
+    gate.label && `${spelled(gate.label)} · `,
     linked && [h("a", { href: `#/runs/${gate.run_id}` }, `run ${short(gate.run_id)}`), " · "],
     when(gate.opened_at),
     gate.expires_at && [" · expires ", when(gate.expires_at)],

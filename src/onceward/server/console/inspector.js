@@ -12,7 +12,8 @@ export function inspector(run) {
   const [head, stored, live] = [h("header"), h(".turns"), h(".turns")];
   const box = h(".scroll", { tabindex: 0, role: "log", "aria-label": "Transcript" }, stored, live);
   const element = h("section.card.inspector", { hidden: true }, head, box);
-  let lane, loaded, limit;
+  let lane, loaded, limit, frame;
+  let flying = [];
   const callsOf = (test) => lane.spans.map(({ call }) => call).filter(test);
 
   async function load() {
@@ -31,7 +32,7 @@ export function inspector(run) {
         (call) =>
           call.type ? callView(run, call, calls.length === 1) : button(".quiet", more, "Show more"),
       );
-      return stream();
+      return showFlying();
     }
     const turns = calls.length ? await get(`runs/${run}/transcripts/${lane.task}`) : [];
     if (wanted !== loaded) return;
@@ -43,13 +44,15 @@ export function inspector(run) {
         ([, turn]) => turnView(turn),
       ),
     );
-    stream();
+    showFlying();
   }
 
-  function stream() {
-    if (!lane) return;
-    const flying = callsOf((call) => !call.cursor).slice(0, CALLS_AT_ONCE);
-    pinned(box, () => fill(live, flying.map(flyingView)));
+  const showFlying = () => pinned(box, () => fill(live, flying.map(flyingView)));
+
+  /** `call` has written more. It is drawn once a frame, and only if it is on show. */
+  function stream(call) {
+    if (!flying.includes(call)) return;
+    frame ??= requestAnimationFrame(() => ((frame = null), showFlying()));
   }
 
   function show(selected) {
@@ -58,9 +61,10 @@ export function inspector(run) {
     if (selected.key !== lane?.key)
       [limit, stored.textContent, live.textContent] = [CALLS_AT_ONCE, "", ""];
     lane = selected;
+    flying = callsOf((call) => !call.cursor).slice(0, CALLS_AT_ONCE);
     const about = lane.task ? "Transcript" : count(lane.spans.length, "call");
     draw(head, [lane.key, about], () => [h("h2", laneName(lane)), h("span.muted", about)]);
-    if (loaded === `${lane.key} ${callsOf((call) => call.cursor).length} ${limit}`) stream();
+    if (loaded === `${lane.key} ${callsOf((call) => call.cursor).length} ${limit}`) showFlying();
     else load().catch(() => (loaded = null));
   }
 

@@ -85,6 +85,7 @@ function leave(notice) {
   page.abort();
   session?.abort();
   session = null;
+  document.querySelector("dialog")?.close();
   const secret = h("input.mono", { type: "password", required: true, autocomplete: "off" });
   const submit = () =>
     signIn(secret.value).catch((error) => {
@@ -123,6 +124,11 @@ function applyTheme() {
 
 addEventListener("hashchange", route);
 addEventListener("signedout", () => session && leave("Your session has ended."));
-addEventListener("error", ({ error }) => error?.code && toast(error.message, "failed"));
+const complain = (error) => error?.code && toast(error.message, "failed");
+addEventListener("error", ({ error }) => complain(error));
+addEventListener("unhandledrejection", (event) => {
+  if (event.reason?.code) event.preventDefault();
+  complain(event.reason);
+});
 applyTheme();
 route();

@@ -1,4 +1,4 @@
-// One run. The stream brings calls in flight and their text, and says when to read the rest again.
+// One run. The stream brings calls in flight and their text, and says when to read what is new.
 
 import { follow, get, may, post, refresher } from "./api.js";
 import { costCard } from "./costs.js";
@@ -26,6 +26,7 @@ export async function runPage({ root, signal, id }) {
   let run, report, line;
   /** Calls that have started, by key, each with the text that it has written so far. */
   const flying = new Map();
+  const [calls, logs, finished] = [[], [], new Set()];
   const [head, notice, stats, gates] = [h("header.page-head"), h(""), h("dl.stats"), h(".gates")];
   const [reasons, values, notes] = [h(""), h(".column"), h("")];
   const [details, costs] = [inspector(id), costCard()];
@@ -36,19 +37,23 @@ export async function runPage({ root, signal, id }) {
     const latest = await get(`runs/${id}`);
     [run, report, line] = await Promise.all([
       latest,
-      get(`runs/${id}/report`, { brief: true }),
+      get(`runs/${id}/report`, { after: report?.cursor, brief: true }),
       get("runs", { line: latest.line, brief: true }),
     ]);
+    for (const event of report.events) {
+      if (event.type === "log") logs.push(event);
+      if (event.type === "result" || event.type === "reused") calls.push(event);
+      if (event.type === "started" && !flying.has(event.call)) begin({ text: "", ...event });
+      if (event.type !== "result") continue;
+      finished.add(event.call);
+      flying.delete(event.call);
+    }
   }
+  // The stream may lag behind the report, and start a call that has already finished.
+  const begin = (event) => finished.has(event.call) || flying.set(event.call, event);
 
   function render() {
-    for (const event of report.events) {
-      if (event.type === "started" && !flying.has(event.call))
-        flying.set(event.call, { text: "", ...event });
-      else if (event.type === "result") flying.delete(event.call);
-    }
     if (run.status !== "running") flying.clear();
-    const calls = report.events.filter(({ type }) => type === "result" || type === "reused");
     const state = [run.status, report.cursor];
     draw(head, [run.status, line.map((r) => r.status)], () => heading(run, line, refresh));
     draw(notice, [run.error, run.waiting, run.gates.length], () => noticeView(run));
@@ -58,7 +63,7 @@ export async function runPage({ root, signal, id }) {
     costs.update(report);
     draw(reasons, state, () => reasonsCard(calls));
     draw(values, run.status, () => valueCards(run));
-    draw(notes, state, () => logCard(run, report.events));
+    draw(notes, state, () => logCard(run, logs));
   }
 
   await read();
@@ -66,7 +71,8 @@ export async function runPage({ root, signal, id }) {
   let [wanted, loaded] = [0, 0];
   async function load() {
     const asked = wanted;
-    if (asked > loaded) await read();
+    // No event says that a run's owner has died.
+    if (asked > loaded || run.status === "running") await read();
     loaded = asked;
     render();
   }
@@ -94,9 +100,9 @@ export async function runPage({ root, signal, id }) {
       const known = flying.get(event.call);
       if (event.type === "text" && known) {
         known.text += event.text;
-        return details.stream();
+        return details.stream(known);
       }
-      if (event.type === "started" || event.type === "text") flying.set(event.call, event);
+      if (event.type === "started" || event.type === "text") begin(event);
       if (event.type === "gate") dispatchEvent(new Event("gateschanged"));
       refresh();
     },
@@ -227,8 +233,8 @@ function valueCards(run) {
   ];
 }
 
-function logCard(run, events) {
-  const lines = events.filter(({ type }) => type === "log").reverse();
+function logCard(run, logs) {
+  const lines = logs.toReversed();
   const entry = ({ at, text }) => h("li.log", h("span.muted", duration(at - run.created_at)), text);
   return lines.length > 0 && card("Log", h("span.muted", "newest first"), listed(lines, entry));
 }

@@ -4,6 +4,8 @@ import { button, card, draw, empty, h } from "./dom.js";
 import { count, duration, now, spend } from "./format.js";
 
 const LANES_AT_ONCE = 25;
+const PHASES_AT_ONCE = 25;
+const MOST_BARS = 500;
 /** Calls closer than this share of the track are drawn as one bar. */
 const FINEST = 1 / 250;
 const TONES = ["reused", "live", "failed", "waiting"];
@@ -129,7 +131,8 @@ function bars(lane, { place, slot }) {
         fine: right - left < FINEST,
       });
   }
-  return merged.map(({ call, tone, left, right, calls, seconds }) =>
+  const drawn = merged.length > MOST_BARS ? joined(merged) : merged;
+  return drawn.map(({ call, tone, left, right, calls, seconds }) =>
     h(call.kind === "model" ? "i.model" : "i", {
       "data-tone": tone,
       title: `${calls > 1 ? count(calls, "call") : `${call.name} · ${duration(seconds)}`} · ${tone}`,
@@ -138,10 +141,32 @@ function bars(lane, { place, slot }) {
   );
 }
 
+/** One bar for each stretch of a tone, however many calls overlap in it. */
+function joined(bars) {
+  const kept = [];
+  for (const bar of bars.sort((a, b) => a.tone.localeCompare(b.tone) || a.left - b.left)) {
+    const last = kept.at(-1);
+    if (last?.tone === bar.tone && bar.left - last.right < FINEST) {
+      last.right = Math.max(last.right, bar.right);
+      last.calls += bar.calls;
+    } else kept.push(bar);
+  }
+  return kept;
+}
+
+/** At most `limit` phases, in order: those that need a person, and then the latest. */
+function foremost(phases, limit) {
+  const urgency = ([, lanes]) => lanes.reduce((most, lane) => Math.max(most, lane.urgency), 0);
+  const ranked = phases.toReversed().sort((a, b) => urgency(b) - urgency(a));
+  const kept = new Set(ranked.slice(0, limit));
+  return phases.filter((phase) => kept.has(phase));
+}
+
 export function timeline(onSelect) {
   const body = h(".timeline");
   const limits = new Map();
   let lanes, run, chosen;
+  let phaseLimit = PHASES_AT_ONCE;
 
   function row(lane, scale, selected) {
     const tones = [...new Set(lane.spans.map(({ tone }) => tone))].join(", ");
@@ -213,11 +238,17 @@ export function timeline(onSelect) {
       lanes.at(-1);
     const moving = lanes.some((lane) => ["running", "waiting"].includes(lane.spans.at(-1).tone));
     const size = lanes.reduce((n, lane) => n + lane.spans.length, 0);
-    draw(body, [size, run.status, selected?.key, [...limits], moving && now()], () => {
+    draw(body, [size, run.status, selected?.key, [...limits], phaseLimit, moving && now()], () => {
       if (!lanes.length) return empty("No calls yet", run.waiting && `This run is ${run.waiting}.`);
       const scale = scaleOf(lanes);
       const phases = [...Map.groupBy(lanes, (lane) => lane.phase)];
-      return [axis(scale), phases.map((group) => phase(group, scale, selected))];
+      const hidden = phases.length - phaseLimit;
+      const more = () => ((phaseLimit *= 4), render());
+      return [
+        axis(scale),
+        hidden > 0 && button(".quiet.more", more, `Show more (${count(hidden, "phase")} hidden)`),
+        foremost(phases, phaseLimit).map((group) => phase(group, scale, selected)),
+      ];
     });
     onSelect(selected);
   }
