@@ -71,8 +71,8 @@ class Runner(Subject):
         return await self.run("approval", index, "parked")
 
     async def decide(self, run):
-        await self.engine.answer(run.gates[0], "yes")
-        assert (await self.engine.recover(run)).output == "yes"
+        run = await self.engine.recover(run, answer={run.gates[0].id: "yes"})
+        assert run.output == "yes"
 
     async def converse(self, turns):
         await self.run("converse", turns)

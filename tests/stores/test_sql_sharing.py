@@ -4,6 +4,7 @@ import asyncio
 import random
 import sys
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 
 import pytest
 
@@ -11,9 +12,11 @@ from onceward.errors import OncewardError
 from onceward.stores import store_from
 from onceward.stores.protocol import (
     Append,
+    Batch,
     Conflict,
     LeaseLost,
     Put,
+    Query,
     Release,
     Remove,
     Row,
@@ -21,6 +24,8 @@ from onceward.stores.protocol import (
     Wake,
 )
 from onceward.stores.sql import postgres, queries, schema
+from onceward.stores.sql.group import Packed
+from onceward.stores.sql.packing import Packer
 from onceward.testing.contract.helpers import (
     PATIENCE,
     SCOPE,
@@ -308,13 +313,22 @@ async def test_a_full_postgres_is_reported(postgres_server, postgres_url, opened
     assert (await positions(store), await store.held("")) == ([1], [])
 
 
-async def test_a_new_postgres_finds_keys_through_primary_indexes(postgres_url, opened):
-    async def scans(db):
-        await db.begin()
+async def test_a_new_postgres_finds_rows_through_the_index_that_suits(postgres_url, opened):
+    async def by_key(db):
         keys = [(SCOPE, "run", "a"), (SCOPE, "run", "b")]
         await queries.lock_revisions(db, keys)
         await queries.get(db, SCOPE, "run", "a")
         await queries.apply(db, queries.Change("delete", schema.ROWS, keys))
+        stale = Batch(SCOPE, [Put(Row("run", "a", b"1", 1))])
+        assert await store._guesser.commit(db, Packed(stale, Packer())) is None
+
+    async def by_line(db):
+        wanted = [Query("run", "line", newest_first=True, limit=1), Query("gate", "line")]
+        await queries.snapshot(db, SCOPE, "line", b"", wanted)
+
+    async def scans(work, db):
+        await db.begin()
+        await work(db)
         used = await db.fetch(
             "SELECT relname FROM pg_class "
             "WHERE relname LIKE 'onceward_rows%' AND pg_stat_get_xact_numscans(oid) > 0"
@@ -323,7 +337,9 @@ async def test_a_new_postgres_finds_keys_through_primary_indexes(postgres_url, o
         return [name for (name,) in used]
 
     await opened(postgres_url)
-    assert await (await opened(postgres_url))._write(scans) == ["onceward_rows_pkey"]
+    for work, index in ((by_key, "onceward_rows_pkey"), (by_line, "onceward_rows_parent")):
+        store = await opened(postgres_url)
+        assert await store._write(partial(scans, work)) == [index]
 
 
 if __name__ == "__main__":

@@ -133,7 +133,8 @@ async def test_two_hundred_runs_share_a_few_statements(store):
 
     statements = await trace(store)
     await asyncio.gather(*(run(f"line{n}") for n in range(200)))
-    assert len(statements) == 6 + 1 + 6
+    # The first run does not wait to see whether it has company.
+    assert len(statements) <= 2 * (6 + 1 + 6)
 
 
 async def test_no_query_scans_or_sorts_a_table(store):
@@ -146,6 +147,7 @@ async def test_no_query_scans_or_sorts_a_table(store):
     await store.held("m")
     await store.find(SCOPE, Query("run", prefix="a", limit=2))
     await positions(store)
+    await store.snapshot(SCOPE, "line", [Query("run", "line", newest_first=True, limit=1)])
     for filters in ({}, {"state": "s"}, {"parent": "p"}, {"parent": "p", "state": "s"}):
         await store.find(SCOPE, Query("run", newest_first=True, past=(1, "a"), limit=5, **filters))
     with closing(sqlite3.connect(store.path)) as db:

@@ -1,4 +1,4 @@
-"""The `Engine`'s public methods."""
+"""The `Engine`: its wiring, and the methods that execute runs."""
 
 from __future__ import annotations
 
@@ -6,56 +6,46 @@ import asyncio
 import contextlib
 import copy
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
+
+from msgspec.structs import replace
 
 from onceward.agents.budget import check_budget, check_priced
 from onceward.agents.definition import Agent, Prompt
 from onceward.agents.roster import Retention, RosterEntry
 from onceward.clock import Clock
-from onceward.engine import retention, transfer
 from onceward.engine.agents import Agents, install
-from onceward.engine.archive import Source
-from onceward.engine.following import follow_run, is_settled
+from onceward.engine.desk import Desk, GateRef, RunRef, id_of
+from onceward.engine.following import is_settled
 from onceward.engine.host import Host
-from onceward.engine.lines import Lines, Revision
-from onceward.engine.reading import read_report, read_transcript
+from onceward.engine.lines import Revision
 from onceward.engine.sessions import Sessions
 from onceward.engine.telemetry import Telemetry, configured_observer
-from onceward.engine.views import views
 from onceward.engine.worker import Worker
-from onceward.errors import OncewardError, suggest
-from onceward.journal.gates import GATE, decide, gate_of
+from onceward.errors import OncewardError
 from onceward.journal.owner import Observer, Timing
-from onceward.journal.runs import RUN, RunRow, find_row, run_of
+from onceward.journal.runs import RunRow
 from onceward.models.config import Config, load_config
 from onceward.models.protocol import Model
 from onceward.records import (
-    STATUSES,
     UNFINISHED,
     Budget,
     Decision,
-    Event,
     Gate,
     Preview,
-    Report,
     Run,
-    Status,
-    Turn,
-    Verdict,
 )
 from onceward.stores import store_from
-from onceward.stores.protocol import MAX_NAME, Query, Store
+from onceward.stores.protocol import MAX_NAME, Store
 from onceward.workflows.context import TaskOptions, split_task
 from onceward.workflows.programs import Invocation, Program, as_invocation
 from onceward.workflows.task import task_invocation
 
 T = TypeVar("T")
-RunRef = Run[Any] | str
-GateRef = Gate | str
 
 
-class Engine:
+class Engine(Desk):
     """Runs workflows on a store, within one scope. Use it with `async with`.
 
     `store` and `model` default to `ONCEWARD_STORE` and `ONCEWARD_MODEL`, and then to
@@ -107,17 +97,6 @@ class Engine:
         view = copy.copy(self)
         view.scope, view.owner = _name("scope", scope), _name("owner", owner or self.owner)
         return view
-
-    @property
-    def store(self) -> Store:
-        if not self.host.is_open:
-            raise OncewardError("engine.closed", "Use the engine inside: async with Engine(...)")
-        return self.host.store
-
-    @property
-    def lines(self) -> Lines:
-        self.store  # noqa: B018
-        return Lines(self.host, self.scope)
 
     @property
     def agents(self) -> Agents:
@@ -227,139 +206,62 @@ class Engine:
         labels = [redo] if isinstance(redo, str) else list(redo)
         check_budget(budget)
         revision = Revision(args, recheck, labels, budget, workflow)
-        line = (await self._row(run)).line
+        line = await self._line(run)
         if self.host.model:
             self.host.catalog.resolve(self.host.model)
         if dry_run:
             return await self.lines.preview(line, revision)
         return await self._outcome(self.lines.resume(line, revision), workflow)
 
-    async def recover(self, run: Run[T] | str) -> Run[T]:
+    async def recover(
+        self,
+        run: Run[T] | str,
+        *,
+        approve: Iterable[GateRef] = (),
+        answer: Mapping[str, Any] | None = None,
+    ) -> Run[T]:
         """Go on with an unfinished run under its own id, as a worker would, until it ends or parks.
 
-        If another process has it, this waits for that one.
+        If another process has it, this waits for that one. The gates to `approve`, and those to
+        `answer` (values by id), are decided first, in the commit that takes the run.
         """
-        line = run.line if isinstance(run, Run) else (await self._row(run)).line
+        line, pauses = await self._line(run), _pauses(0.05)
+        approval = Decision("approve", self.owner, self.host.clock.now())
+        gates = [approve] if isinstance(approve, str | Gate) else approve
+        decisions = dict.fromkeys(map(id_of, gates), approval)
+        for gate, value in (answer or {}).items():
+            decisions[id_of(gate)] = replace(approval, verdict="answer", value=value)
         while True:
-            if task := await asyncio.shield(self.lines.recover(line)):
+            taking = self.lines.proceed(line, decisions) if decisions else self.lines.recover(line)
+            decisions = {}
+            if task := await asyncio.shield(taking):
                 return await self._view(await asyncio.shield(task))
             found = await self._newest(line)
             if found.status not in UNFINISHED:
                 return await self._view(found)
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(next(pauses))
 
     async def wait(self, run: Run[T] | str, timeout: float | None = None) -> Run[T]:
         """Wait until the newest run of the line has ended, or has parked with nothing due."""
-        line, pause = (await self._row(run)).line, 0.002
+        line, pauses = await self._line(run), _pauses(0.25)
         async with asyncio.timeout(timeout):
             while True:
                 lease, found = await self.lines.lease(line), await self._newest(line)
                 if is_settled(found, lease):
                     return await self._view(found)
-                await asyncio.sleep(pause)
-                pause = min(pause * 1.5, 0.25)
+                await asyncio.sleep(next(pauses))
 
     async def cancel(self, run: Run[T] | str) -> Run[T]:
         """Stop the newest run of the line, and wait for its `finally` blocks."""
-        line = (await self._row(run)).line
+        line, pauses = (await self._row(run)).line, _pauses(0.05)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.host.timing.cancel_grace + 5):
                 while True:
                     await self.lines.cancel(line, self.owner)
                     if (await self._newest(line)).status not in UNFINISHED:
                         break
-                    await asyncio.sleep(0.05)
+                    await asyncio.sleep(next(pauses))
         return await self._view(await self._newest(line))
-
-    async def get(self, run: Run[T] | str, *, raw: bool = False) -> Run[T]:
-        """A run, by its id or the start of it. With `raw`, its output stays JSON data."""
-        row = await (await self._row(run)).fill(self.store, self.scope)
-        return (await views(self.store, self.scope, [row], raw=raw))[0]
-
-    async def runs(
-        self,
-        *,
-        status: Status | None = None,
-        workflow: str | None = None,
-        line: str | None = None,
-        before: RunRef | None = None,
-        limit: int | None = 100,
-        raw: bool = False,
-    ) -> list[Run[Any]]:
-        """Runs, newest first. For the next page, pass the last one as `before`."""
-        if status is not None and status not in STATUSES:
-            raise OncewardError(
-                "run.invalid", f"There is no status {status!r}.{suggest(status, STATUSES)}"
-            )
-        last = await self._row(before) if before else None
-        past = (last.created_at, last.id) if last else None
-        query = Query(RUN, line, status, workflow, newest_first=True, past=past, limit=limit)
-        rows = [run_of(row) for row in await self.store.find(self.scope, query)]
-        for row in rows:
-            await row.fill(self.store, self.scope)
-        return await views(self.store, self.scope, rows, raw=raw)
-
-    async def events(
-        self, run: RunRef, after: str = "", *, follow: bool = True
-    ) -> AsyncIterator[Event]:
-        """A run's events past the cursor `after`, until it ends or parks.
-
-        "started" and "text" events come only from the process that executes the run.
-        """
-        events = follow_run(self.host, self.scope, await self._row(run), after, follow)
-        async with contextlib.aclosing(events):
-            async for event in events:
-                yield event
-
-    async def report(self, run: RunRef, *, after: str = "", brief: bool = False) -> Report:
-        """A run's calls past the cursor `after`, and its whole cost. `brief` leaves out values."""
-        return await read_report(self.host, self.scope, await self._row(run), after, brief)
-
-    async def transcript(self, run: RunRef, task: str) -> list[Turn]:
-        """What one agent was asked, said and did. `task` is its id or its label."""
-        return await read_transcript(self.host, self.scope, await self._row(run), task)
-
-    async def locate(self, run: RunRef) -> str | None:
-        """Where a person can read the run's journal: a path or a command."""
-        row = await self._row(run)
-        return self.store.locate(self.scope, row.line, row.id)
-
-    async def gates(self, run: RunRef | None = None, *, limit: int | None = None) -> list[Gate]:
-        """The open gates of the scope, or of one run's line, oldest first."""
-        line = (await self._row(run)).line if run else None
-        query = Query(GATE, parent=line, state="open", limit=limit)
-        return [gate_of(row) for row in await self.store.find(self.scope, query)]
-
-    async def gate(self, gate: GateRef) -> Gate:
-        """A gate in any state, with its decision."""
-        return gate_of(await find_row(self.store, self.scope, GATE, _id(gate)))
-
-    async def approve(
-        self,
-        gate: GateRef,
-        args: dict[str, Any] | None = None,
-        *,
-        whole_tool: bool = False,
-        by: str | None = None,
-    ) -> Gate:
-        """Let the call run. `args` replaces the arguments that it names."""
-        return await self._decide(gate, "approve", by, arguments=args, whole_tool=whole_tool)
-
-    async def deny(
-        self, gate: GateRef, reason: str = "", *, whole_tool: bool = False, by: str | None = None
-    ) -> Gate:
-        """Refuse the call. A model is told the reason; a workflow gets `Denied`."""
-        return await self._decide(gate, "deny", by, reason=reason, whole_tool=whole_tool)
-
-    async def answer(self, gate: GateRef, value: Any, *, by: str | None = None) -> Gate:
-        """Answer a question, supply the result of a call in doubt, or raise a budget."""
-        return await self._decide(gate, "answer", by, value=value)
-
-    async def reuse(
-        self, gate: GateRef, *, whole_tool: bool = False, by: str | None = None
-    ) -> Gate:
-        """At a `repeat` gate: take the earlier execution's result, and run nothing."""
-        return await self._decide(gate, "reuse", by, whole_tool=whole_tool)
 
     async def work(
         self,
@@ -381,48 +283,17 @@ class Engine:
         scope = scope and _name("scope", scope)
         await Worker(self.host, scope, concurrency, per_scope, grace).work(until_idle, stop)
 
-    async def delete(self, run: RunRef) -> int:
-        """Delete a finished run, and return how many journal entries went with it.
-
-        What its line's other runs need stays, as does the evidence of `once` effects.
-        """
-        return await retention.delete(self.lines, await self._row(run))
-
-    async def gc(self, *, older_than: float, dry_run: bool = False) -> retention.Collected:
-        """Delete the scope's runs that finished over `older_than` seconds ago."""
-        return await retention.collect(self.lines, older_than, dry_run)
-
-    async def export(self, run: RunRef | None = None) -> AsyncIterator[str]:
-        """A run's line, or the whole scope, as lines of JSON with no line ends."""
-        line = None if run is None else (await self._row(run)).line
-        async for text in transfer.export(self.lines, line):
-            yield text
-
-    async def import_(self, lines: Source, *, skip_existing: bool = False) -> transfer.Imported:
-        """Add an export to this scope. A clash or damage is refused before anything is written."""
-        return await transfer.import_(self.lines, lines, skip_existing)
-
-    async def _decide(self, gate: GateRef, verdict: Verdict, by: str | None, **fields: Any) -> Gate:
-        decision = Decision(verdict, by or self.owner, self.host.clock.now(), **fields)
-        return await decide(self.store, self.scope, _id(gate), decision)
-
-    async def _row(self, run: RunRef) -> RunRow:
-        return run_of(await find_row(self.store, self.scope, RUN, _id(run)))
-
-    async def _newest(self, line: str) -> RunRow:
-        return await self.lines.head(line) or await self._row(line)
-
-    async def _view(self, run: RunRow, program: Program[Any] | None = None) -> Run[Any]:
-        return (await views(self.host.store, self.scope, [run], program=program))[0]
-
     async def _outcome(self, launching: Any, program: Program[Any] | None) -> Run[Any]:
         # Shielded, so that a caller who goes away leaves the run going.
         task = await asyncio.shield(launching)
         return await self._view(await asyncio.shield(task), program)
 
 
-def _id(item: Any) -> str:
-    return str(getattr(item, "id", item)).strip()
+def _pauses(longest: float) -> Iterator[float]:
+    pause = 0.002
+    while True:
+        yield pause
+        pause = min(pause * 1.5, longest)
 
 
 def _name(what: str, value: str) -> str:

@@ -7,12 +7,14 @@ import contextlib
 import contextvars
 import logging
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import onceward.workflows.scripts  # noqa: F401  (every worker can run scripts)
 from onceward.agents.resources import Resources
 from onceward.agents.runtime import Runtime
 from onceward.clock import Clock
+from onceward.engine.standing import Known, standing_of
 from onceward.errors import OncewardError
 from onceward.journal.endings import Ending, Endings
 from onceward.journal.execution import Execution
@@ -140,16 +142,18 @@ class Host:
         *,
         fresh: bool = False,
         claimed: bool = False,
-        ledger: Ledger | None = None,
+        known: Known | None = None,
     ) -> asyncio.Task[RunRow]:
         """Execute a run whose lease was just granted. It goes on if nobody awaits the task.
 
         A `fresh` run has no journal yet. The row of a `claimed` one does not say "running" yet.
+        What is `known` must be no older than the lease's signals.
         """
         context = contextvars.copy_context()
         context.run(LIVE.set, None)
         self.keeper.hold(lease)
-        executing = self._execute(lease, run, program, fresh, claimed, ledger)
+        known = Known(Ledger([], run), Gates()) if fresh else known
+        executing = self._execute(lease, run, program, claimed, known)
         task = asyncio.create_task(executing, context=context)
         self.tasks[task] = lease
         task.add_done_callback(self._forget)
@@ -170,18 +174,17 @@ class Host:
         lease: Lease,
         run: RunRow,
         program: Program[Any],
-        fresh: bool,
         claimed: bool,
-        ledger: Ledger | None,
+        known: Known | None,
     ) -> RunRow:
         task = asyncio.current_task()
         assert task
         try:
             if claimed:
-                if not (ledger := await self._take_over(lease, run)):
+                if not (known := await self._take_over(lease, run)):
                     return run
-            elif ledger is None:
-                ledger = Ledger([], run) if fresh else await self.read_ledger(lease.scope, run)
+            elif known is None:
+                known = await self._recall(lease.scope, run)
             version = version_of(program, run)
             # Its own copy, since a workflow may change its arguments in place.
             arguments: Any = loads(dumps(run.arguments))
@@ -198,8 +201,8 @@ class Host:
             self.store,
             lease,
             run,
-            ledger,
-            Gates(),
+            known.ledger,
+            known.gates,
             self.clock,
             version,
             self.timing,
@@ -207,7 +210,9 @@ class Host:
         )
         self.equip(owner)
         endings = Endings(self.endings, self.notices)
-        supervisor = Supervisor(owner, lease, endings, fresh=fresh, attended=not claimed)
+        supervisor = Supervisor(
+            owner, lease, endings, informed=not known.cancelling, attended=not claimed
+        )
         self.keeper.hold(lease, supervisor.observe)
         self._supervisors[task] = supervisor
         if self.closing or task in self._leaving:
@@ -215,15 +220,16 @@ class Host:
         await supervisor.supervise(lambda: program.execute(arguments))
         return supervisor.run
 
-    async def read_ledger(self, scope: str, run: RunRow) -> Ledger:
-        timeout = self.timing.append_timeout
-        return Ledger(await patiently(lambda: self.store.load(scope, run.line), timeout), run)
+    async def _recall(self, scope: str, run: RunRow) -> Known:
+        read = partial(standing_of, self.store, scope, run.line)
+        return (await patiently(read, self.timing.append_timeout)).known_to(run)
 
-    async def _take_over(self, lease: Lease, run: RunRow) -> Ledger | None:
+    async def _take_over(self, lease: Lease, run: RunRow) -> Known | None:
         """Mark a claimed run as running, unless it keeps killing its owners."""
-        ledger = None
+        known = None
         if run.status == "running" or self._admits(run):
-            ledger = await self.read_ledger(lease.scope, run)
+            known = await self._recall(lease.scope, run)
+            ledger = known.ledger
             stalled = run.progress == len(ledger.records)
             run.stalls = run.stalls + (run.status == "running") if stalled else 0
             run.progress, run.usage = len(ledger.records), ledger.paid.get(run.id, Usage())
@@ -231,7 +237,7 @@ class Host:
         if run.stalls >= MAX_STALLS:
             advice = f"{died}. Find what kills them, then resume it."
             await self.end(lease, run, "failed", Failure("workflow.too_many_attempts", advice))
-        elif not ledger or not self._admits(run):
+        elif not known or not self._admits(run):
             why = f"{died}; waiting for a worker that has no other such run"
             await self.put_off(lease, run, min(SUSPECT_PAUSE, self.timing.lease), why)
         else:
@@ -240,7 +246,7 @@ class Host:
             run.status, run.epoch, run.waiting, run.wakes_at = "running", lease.epoch, "", None
             await self.commit(lease.scope, *run.put(), fence=lease)
             run.rev += 1
-            return ledger
+            return known
         return None
 
     def _admits(self, run: RunRow) -> bool:

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import math
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -14,15 +14,16 @@ from msgspec.structs import replace
 
 from onceward.engine.host import Host, version_of
 from onceward.engine.presence import offered
+from onceward.engine.standing import Known, Standing, standing_of
 from onceward.errors import OncewardError, clamp, suggest
-from onceward.journal.endings import open_gates
-from onceward.journal.gates import Gates, put_gate
+from onceward.journal.gates import Gates, decide, put_gate
 from onceward.journal.keys import identifier, new_id
 from onceward.journal.leases import is_available, new_holder
+from onceward.journal.ledger import Ledger
 from onceward.journal.preview import DryRun
 from onceward.journal.runs import CANCEL, RUN, RunRow, newest_run, run_of
 from onceward.jsontext import dumps
-from onceward.records import ENDED, UNFINISHED, Budget, Failure, Preview, Usage
+from onceward.records import ENDED, UNFINISHED, Budget, Decision, Failure, Preview, Usage
 from onceward.stores.protocol import (
     Acquire,
     Conflict,
@@ -141,7 +142,7 @@ class Lines:
         seen = replace(seen, topic=run.workflow, run=run.id)
         if writes is None:
             return await self.grant(seen, self.host.holder)
-        run.status, run.epoch = "running", seen.epoch + 1
+        run.status, run.epoch, run.waiting, run.wakes_at = "running", seen.epoch + 1, "", None
         lease = await self.grant(seen, self.host.holder, *writes())
         run.rev += 1
         return lease
@@ -156,31 +157,42 @@ class Lines:
         await self.host.commit(self.scope, take, *writes)
         return replace(seen, epoch=seen.epoch + 1, holder=holder)
 
-    async def _source(self, line: str) -> RunRow:
-        if source := await self.head(line):
-            return source
-        raise OncewardError("run.not_found", f"The runs of line {clamp(line)} were deleted.")
+    async def _source(self, line: str) -> tuple[RunRow, Standing]:
+        standing = await standing_of(self.store, self.scope, line)
+        if standing.run:
+            return await standing.run.fill(self.store, self.scope), standing
+        raise OncewardError(
+            "run.not_found",
+            f"Scope '{clamp(self.scope)}' has no run of line {clamp(line)}. "
+            "Check the scope, and whether it was deleted.",
+        )
 
     async def resume(self, line: str, revision: Revision) -> asyncio.Task[RunRow]:
         """Supersede the line's newest run, and execute its successor."""
         first_seen = None
         while True:
-            seen, source = await self.lease(line), await self._source(line)
+            source, standing = await self._source(line)
+            seen = standing.lease
             if (seen and not is_available(seen)) or first_seen not in (None, source.id):
                 raise _claimed(source)
             first_seen = source.id
             program = revision.program or require_program(source)
-            run = await self._successor(source, program, revision)
+            run = self._successor(source, program, revision)
+            if source.status == "running":
+                # Its owner died before it could store what it had spent.
+                ledger = Ledger(list(standing.entries), source)
+                source.usage, source.saved = ledger.paid.get(source.id, Usage()), ledger.saved
+                del ledger
             # Read first, so that a journal which cannot be understood changes nothing.
-            ledger = await self.host.read_ledger(self.scope, run)
-            writes = await self._supersede(source, run)
+            known = _checked(standing.known_to(run), revision)
+            writes = self._supersede(source, run, known.gates)
             with contextlib.suppress(Conflict):
                 lease = await self.acquire(seen, run, lambda: [*writes, *run.put("arguments")])  # noqa: B023
                 # Until this grant, an owner whose lease had expired could still append.
-                settled = None if seen and seen.holder else ledger
-                return self.host.launch(lease, run, program, ledger=settled)
+                settled = None if seen and seen.holder else known
+                return self.host.launch(lease, run, program, known=settled)
 
-    async def _successor(self, source: RunRow, program: Program[Any], asked: Revision) -> RunRow:
+    def _successor(self, source: RunRow, program: Program[Any], asked: Revision) -> RunRow:
         host = self.host
         now = max(host.clock.now(), math.nextafter(source.created_at, math.inf))
         ended = source.status in ENDED
@@ -188,7 +200,7 @@ class Lines:
         if asked.arguments is not None:
             arguments = program.revise_arguments(arguments, asked.arguments)
         revised = ended or asked.recheck or asked.redo
-        run = replace(
+        return replace(
             source,
             id=new_id(),
             workflow=program.name,
@@ -206,26 +218,13 @@ class Lines:
             extra=program.remember(source.extra) | asked.extra,
             **_BLANK,
         )
-        if asked.redo:
-            records = (await host.read_ledger(self.scope, run)).records.values()
-            labels = {name for record in records for name in (record.label, record.name) if name}
-            for label in set(asked.redo) - labels:
-                raise OncewardError(
-                    "run.unknown_label",
-                    f"No agent, step or tool of this line is called {label!r}."
-                    + suggest(label, labels),
-                )
-        return run
 
-    async def _supersede(self, source: RunRow, run: RunRow) -> list[Write]:
-        gates = await open_gates(self.store, self.scope, source.line)
-        writes: list[Write] = [
-            put_gate(replace(gate, run_id=run.id), gates.revision(gate.id)) for gate in gates.open()
-        ]
-        if source.status == "running":
-            # Its owner died before it could store what it had spent.
-            ledger = await self.host.read_ledger(self.scope, source)
-            source.usage, source.saved = ledger.paid.get(source.id, Usage()), ledger.saved
+    def _supersede(self, source: RunRow, run: RunRow, gates: Gates) -> list[Write]:
+        """The writes that hand the line to `run`. `gates` becomes what they will make it."""
+        writes: list[Write] = []
+        for gate in gates.open():
+            writes.append(put := put_gate(replace(gate, run_id=run.id), gates.revision(gate.id)))
+            gates.wrote(put)
         if source.status in UNFINISHED:
             source.status, source.ended_at = "superseded", run.created_at
             source.waiting, source.wakes_at = "", None
@@ -234,11 +233,10 @@ class Lines:
         return [*writes, *source.put()]
 
     async def preview(self, line: str, revision: Revision) -> Preview:
-        host, source, gates = self.host, await self._source(line), Gates()
+        host, (source, standing) = self.host, await self._source(line)
         program = revision.program or require_program(source)
-        run = await self._successor(source, program, revision)
-        await gates.load(self.store, self.scope, line)
-        ledger = await host.read_ledger(self.scope, run)
+        run = self._successor(source, program, revision)
+        ledger, gates, _ = _checked(standing.known_to(run), revision)
         dry = DryRun(run, ledger, gates, host.clock, version_of(program, run))
         host.equip(dry)
         return await dry.preview(source.id, lambda: program.execute(run.arguments))
@@ -250,11 +248,27 @@ class Lines:
             if not run or run.status not in UNFINISHED or (seen and not is_available(seen)):
                 return None
             program = require_program(run)
-            run.waiting, run.wakes_at = "", None
             with contextlib.suppress(Conflict):
                 if run.status == "running":  # its owner died, and the host counts that
                     return await self.take(await self.acquire(seen, run))
                 return self.host.launch(await self.acquire(seen, run, run.put), run, program)
+
+    async def proceed(
+        self, line: str, decisions: Mapping[str, Decision]
+    ) -> asyncio.Task[RunRow] | None:
+        """Decide gates and `recover`: in one commit, if they are those of a parked run."""
+        run, standing = await self._source(line)
+        seen, gates = standing.lease, standing.gates
+        free = seen is not None and not seen.holder
+        if free and run.status == "parked" and decisions.keys() <= gates.known.keys():
+            program, known = require_program(run), standing.known_to(run)
+            puts = [gates.decide(*item) for item in decisions.items()]
+            with contextlib.suppress(Conflict):
+                lease = await self.acquire(seen, run, lambda: [*puts, *run.put()])
+                return self.host.launch(lease, run, program, known=known)
+        for item in decisions.items():
+            await decide(self.store, self.scope, *item)
+        return await self.recover(line)
 
     async def take(self, lease: Lease) -> asyncio.Task[RunRow] | None:
         """Execute the line whose lease was just granted, or free it if nothing is left to do."""
@@ -315,6 +329,19 @@ _BLANK: dict[str, Any] = {
     "stalls": 0,
     "rev": 0,
 }
+
+
+def _checked(known: Known, asked: Revision) -> Known:
+    if asked.redo:
+        records = known.ledger.records.values()
+        labels = {name for record in records for name in (record.label, record.name) if name}
+        for label in set(asked.redo) - labels:
+            raise OncewardError(
+                "run.unknown_label",
+                f"No agent, step or tool of this line is called {label!r}."
+                + suggest(label, labels),
+            )
+    return known
 
 
 def _claimed(holder: RunRow) -> OncewardError:

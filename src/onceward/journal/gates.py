@@ -114,6 +114,12 @@ class Gates:
                 return replace(decided.decision, arguments=None)
         return None
 
+    def decide(self, id: str, decision: Decision) -> Put:
+        """Take a gate as decided. Nothing may act on that until the write has committed."""
+        gate, rev = self.known[id]
+        self.wrote(put := put_gate(_decided(gate, decision), rev))
+        return put
+
     def withdrawal(self, gate: Gate) -> Put:
         return put_gate(replace(gate, state="withdrawn"), self.revision(gate.id))
 
@@ -128,14 +134,17 @@ async def decide(store: Store, scope: str, id: str, decision: Decision) -> Gate:
     """Decide a gate and wake its line, in one compare-and-set."""
     while True:
         row = await find_row(store, scope, GATE, id)
-        gate = gate_of(row)
-        _check_open(gate, decision.at)
-        decided = replace(gate, state="decided", decision=_validated(gate, decision))
+        gate = _decided(gate_of(row), decision)
         try:
-            await commit(store, Batch(scope, [put_gate(decided, row.rev), Wake(gate.line)]))
+            await commit(store, Batch(scope, [put_gate(gate, row.rev), Wake(gate.line)]))
         except Conflict:
             continue
-        return decided
+        return gate
+
+
+def _decided(gate: Gate, decision: Decision) -> Gate:
+    _check_open(gate, decision.at)
+    return replace(gate, state="decided", decision=_validated(gate, decision))
 
 
 def _check_open(gate: Gate, now: float) -> None:

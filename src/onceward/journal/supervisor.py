@@ -31,17 +31,20 @@ class Supervisor:
     """Refreshing and parking take turns here, so a decision is never acted on without the lease."""
 
     def __init__(
-        self, owner: Owner, lease: Lease, endings: Endings, *, fresh: bool, attended: bool
+        self, owner: Owner, lease: Lease, endings: Endings, *, informed: bool, attended: bool
     ) -> None:
-        """With `attended`, a caller waits for the run, and is told if the store stays away."""
+        """An `informed` owner has the gates as of the lease's signals, and no cancellation is due.
+
+        With `attended`, a caller waits for the run, and is told if the store stays away.
+        """
         self.owner, self.lease, self.run = owner, lease, owner.run
         self.signals = lease.signals
         self._endings, self._attended = endings, attended
-        self._stale = not fresh
+        self._stale = not informed
         self._stopping: tuple[Status, Failure] | None = None
         self._leave_at = math.inf
         self._handing_back = False
-        self._reported = owner.host.time()
+        owner.report_at = owner.host.time() + PROGRESS_SECONDS
 
     def observe(self, lease: Lease | None) -> None:
         """Take note of the lease as the store has it now."""
@@ -165,9 +168,9 @@ class Supervisor:
 
     async def _report_progress(self) -> None:
         owner, run = self.owner, self.run
-        changed = (owner.usage, owner.saved) != (run.usage, run.saved)
-        if changed and owner.host.time() - self._reported > PROGRESS_SECONDS:
-            self._reported = owner.host.time()
+        now = owner.host.time()
+        if now > owner.report_at and (owner.usage, owner.saved) != (run.usage, run.saved):
+            owner.report_at = now + PROGRESS_SECONDS
             run.usage, run.saved = owner.usage, owner.saved
             await self._write(run.put())
             run.rev += 1
@@ -238,7 +241,7 @@ class Supervisor:
                 owner.close()
             owner.attention.set()
 
-        owner.writer.submit(Item(writes=writes, done=done, last=last))
+        owner.writer.submit(Item(writes=writes, done=done, last=last), alone=last)
         while not outcome:
             # A lease that is seen to have moved on may have been freed by this very write.
             if owner.failure and (owner.writer.closed or not last):

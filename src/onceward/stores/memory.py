@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from onceward.clock import Clock
 from onceward.stores.callbacks import Hints, settle
-from onceward.stores.protocol import Batch, Entry, Lease, Query, Row, check_sizes
+from onceward.stores.protocol import Batch, Entry, Lease, Query, Row, Snapshot, check_sizes
 from onceward.stores.state import Draft, State, seen_at
 
 T = TypeVar("T")
@@ -57,6 +57,16 @@ class StateStore(ABC):
             now = self._clock.now()
             found = map(state.lease, dict.fromkeys(lines))
             return [seen_at(now, lease) for lease in found if lease]
+
+    async def snapshot(self, scope: str, line: str, wanted: Sequence[Query]) -> Snapshot:
+        state = await self._current()
+        with state.lock:
+            lease = state.lease((scope, line))
+            return Snapshot(
+                lease and seen_at(self._clock.now(), lease),
+                state.load(scope, line, 0, None),
+                [state.find(scope, query) for query in wanted],
+            )
 
     async def held(self, prefix: str) -> list[Lease]:
         state = await self._current()

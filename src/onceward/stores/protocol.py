@@ -79,6 +79,13 @@ class Lease(Struct, frozen=True, gc=False):
     """Raised by every `Wake`."""
 
 
+class Snapshot(Struct, frozen=True):
+    lease: Lease | None
+    entries: list[Entry]
+    rows: list[list[Row]]
+    """For each query, what `find` would give."""
+
+
 class Append(Struct, frozen=True):
     stream: str
     entries: Sequence[Entry]
@@ -230,6 +237,9 @@ class Store(Protocol):
 
     async def leases(self, lines: Sequence[tuple[str, str]]) -> list[Lease]:
         """The leases that exist among these `(scope, line)` pairs, in any order."""
+
+    async def snapshot(self, scope: str, line: str, wanted: Sequence[Query]) -> Snapshot:
+        """A line's lease, the stream of its name and some rows, all as they were at one moment."""
 
     async def held(self, prefix: str) -> list[Lease]:
         """The held leases, in any scope, whose holder starts with `prefix`."""

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, ClassVar
 
 from onceward.errors import require
-from onceward.stores.protocol import Lease
+from onceward.stores.protocol import Lease, Query, Snapshot
 from onceward.stores.sql import group, schema
 from onceward.stores.sql.connection import Args, Connection, Table, Values
 from onceward.stores.sql.guess import Guesser
@@ -145,6 +145,11 @@ class PostgresStore(RemoteStore):
 
     async def leases(self, lines: Sequence[tuple[str, str]]) -> list[Lease]:
         return self._noted(await super().leases(lines))
+
+    async def snapshot(self, scope: str, line: str, wanted: Sequence[Query]) -> Snapshot:
+        found = await super().snapshot(scope, line, wanted)
+        self._guesser.remember({(scope, line): found.lease})
+        return found
 
     async def claim(self, *args: Any, **options: Any) -> list[Lease]:
         return self._noted(await super().claim(*args, **options))

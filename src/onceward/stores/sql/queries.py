@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter, itemgetter
 from typing import Literal, NamedTuple
 
 from onceward.stores.protocol import MAX_NAME, Drop, Lease, Query, Row
@@ -135,6 +136,10 @@ async def get(db: Connection, scope: str, kind: str, key: str) -> Row | None:
 
 async def find(db: Connection, scope: str, query: Query) -> list[Row]:
     args: Args = []
+    return [Row(*row) for row in await db.fetch(_finding(db, args, scope, query), args)]
+
+
+def _finding(db: Connection, args: Args, scope: str, query: Query) -> str:
     wanted = {
         "scope": scope,
         "kind": query.kind,
@@ -157,7 +162,39 @@ async def find(db: Connection, scope: str, query: Query) -> list[Row]:
     sql = f"SELECT {_ROW} FROM onceward_rows WHERE {' AND '.join(terms)} ORDER BY {order}"
     if query.limit is not None:
         sql += f" LIMIT {db.bind(args, _bound(query.limit))}"
-    return [Row(*row) for row in await db.fetch(sql, args)]
+    return sql
+
+
+async def snapshot(
+    db: Connection, scope: str, line: str, stream: bytes, wanted: Sequence[Query]
+) -> tuple[Lease | None, Values, list[list[Row]]]:
+    """One statement sees one moment. Its results are shaped like rows, and say what they are."""
+    args: Args = []
+    parts = [
+        "SELECT -1, topic, holder, NULL AS data, epoch, run, line, scope, "
+        f"due - {db.now(args)}, signals FROM {db.lookup(args, LEASES, [(scope, line)], False)}"
+    ]
+    parts += [
+        f"SELECT {n}, {_ROW}, NULL FROM ({_finding(db, args, scope, query)}) AS found"
+        for n, query in enumerate(wanted)
+    ]
+    parts.append(
+        "SELECT -2, part, kind, data, seq, NULL, NULL, NULL, NULL, NULL "
+        f"FROM onceward_entries WHERE stream = {db.bind(args, stream)}"
+    )
+    lease, entries, rows = None, [], [list[Row]() for _ in wanted]
+    for found in await db.fetch(" UNION ALL ".join(parts), args):
+        if (source := found[0]) == -2:
+            entries.append((found[4], found[1], found[2], found[3]))
+        elif source == -1:
+            _, topic, holder, _, epoch, run, _, _, due_in, signals = found
+            lease = Lease(scope, line, topic, epoch, holder, run, due_in, signals)
+        else:
+            rows[source].append(Row(*found[1:9]))
+    entries.sort(key=itemgetter(0))
+    for query, listed in zip(wanted, rows, strict=True):
+        listed.sort(key=attrgetter("at", "key"), reverse=query.newest_first)
+    return lease, entries, rows
 
 
 async def lock_revisions(db: Connection, keys: Iterable[RowId]) -> dict[RowId, Row]:

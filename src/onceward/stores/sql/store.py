@@ -15,7 +15,16 @@ from typing import Any
 
 from onceward.errors import OncewardError
 from onceward.stores.callbacks import settle
-from onceward.stores.protocol import Batch, Entry, Lease, Query, Row, Unavailable, check_sizes
+from onceward.stores.protocol import (
+    Batch,
+    Entry,
+    Lease,
+    Query,
+    Row,
+    Snapshot,
+    Unavailable,
+    check_sizes,
+)
 from onceward.stores.sql import group, queries
 from onceward.stores.sql.connection import Connection, Operation, T
 from onceward.stores.sql.packing import Packer, stream_key
@@ -197,6 +206,13 @@ class SqlStore(ABC):
 
     async def leases(self, lines: Sequence[tuple[str, str]]) -> list[Lease]:
         return await self._read(lambda db: queries.leases(db, lines, lock=False))
+
+    async def snapshot(self, scope: str, line: str, wanted: Sequence[Query]) -> Snapshot:
+        key = stream_key(scope, line)
+        lease, entries, rows = await self._read(
+            lambda db: queries.snapshot(db, scope, line, key, wanted)
+        )
+        return Snapshot(lease, self._packer.unpack(entries), rows)
 
     async def held(self, prefix: str) -> list[Lease]:
         return await self._read(lambda db: queries.held(db, prefix))

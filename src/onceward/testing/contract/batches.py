@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 
 import pytest
+from msgspec.structs import replace
 
 from onceward.errors import OncewardError
 from onceward.stores.protocol import (
@@ -18,6 +19,7 @@ from onceward.stores.protocol import (
     Release,
     Remove,
     Row,
+    Snapshot,
     Store,
     Wake,
     Write,
@@ -56,6 +58,20 @@ class BatchContract:
                 assert await keys(store, Query("k")) == ["old"]
                 assert await store.leases([(SCOPE, "taken"), (SCOPE, "woken")]) == []
                 assert (await lease_of(store)).holder == "one"
+
+    async def test_a_snapshot_is_what_the_single_reads_give(self, store: Store) -> None:
+        wanted = [Query("k", parent="line"), Query("k", newest_first=True, limit=2), Query("none")]
+        assert await store.snapshot(SCOPE, "line", wanted) == Snapshot(None, [], [[], [], []])
+        rows = [Row("k", f"é{n}", b"%d" % n, 0, "line", "s", "t", 0.5 - n) for n in range(3)]
+        await commit(store, Append("line", [entry(2)]), Append("other", [entry(3)]))
+        await commit(store, take(), Wake("line"), Append("line", [entry(1)]), *map(Put, rows))
+        found, lease = await store.snapshot(SCOPE, "line", wanted), await lease_of(store)
+        assert found.entries == await store.load(SCOPE, "line")
+        assert found.rows == [await store.find(SCOPE, query) for query in wanted]
+        assert found.lease
+        assert replace(found.lease, due_in=lease.due_in) == lease
+        assert found.lease.due_in == pytest.approx(lease.due_in, abs=PATIENCE)
+        assert await store.snapshot("another", "line", wanted) == Snapshot(None, [], [[], [], []])
 
     async def test_a_decision_and_its_wake_land_together(self, store: Store) -> None:
         await commit(store, take(), Put(Row("gate", "g", b"0")))

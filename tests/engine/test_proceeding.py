@@ -1,0 +1,92 @@
+"""Deciding a run's gates and going on with it, in one call."""
+
+import asyncio
+
+import pytest
+
+from onceward import Engine, OncewardError, step, workflow
+from tests.support.fleet import Unreliable
+
+paid = []
+
+
+@step(approval=True)
+async def pay(amount: int) -> int:
+    paid.append(amount)
+    return amount
+
+
+@workflow
+async def purchase(ctx) -> list:
+    return await asyncio.gather(ctx.ask("How many?", answer=int), pay(5))
+
+
+@pytest.fixture
+async def engine(store_url):
+    paid.clear()
+    async with Engine(store_url, owner="ada") as engine:
+        yield engine
+
+
+async def parked(engine):
+    run = await engine.run(purchase())
+    gates = {gate.kind: gate for gate in run.gates}
+    return run, gates["question"], gates["approval"]
+
+
+async def test_answers_and_approvals_are_stored_and_the_run_goes_on(engine):
+    run, question, approval = await parked(engine)
+    done = await engine.recover(run, approve=[approval], answer={question.id: 3})
+    assert (done.id, done.output, paid) == (run.id, [3, 5], [5])
+    decisions = [(await engine.gate(gate)).decision for gate in (question, approval)]
+    assert [(d.verdict, d.by) for d in decisions] == [("answer", "ada"), ("approve", "ada")]
+
+
+async def test_gates_may_be_decided_one_at_a_time_by_the_start_of_their_ids(engine):
+    run, question, approval = await parked(engine)
+    run = await engine.recover(run.id, approve=approval.id[:8])
+    assert (run.status, run.gates, paid) == ("parked", [question], [5])
+    assert (await engine.recover(run, answer={question.id: 4})).output == [4, 5]
+
+
+async def test_an_answer_that_does_not_fit_changes_nothing(engine):
+    run, question, approval = await parked(engine)
+    with pytest.raises(OncewardError) as refused:
+        await engine.recover(run, approve=[approval], answer={question.id: "many"})
+    assert refused.value.code == "gate.invalid_answer"
+    assert (await engine.get(run), paid) == (run, [])
+
+
+async def test_an_approval_that_races_a_denial_runs_only_if_it_wins(engine):
+    for turns in range(8):
+
+        async def deny(gate, turns=turns):
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            return await engine.deny(gate)
+
+        paid.clear()
+        run, _, approval = await parked(engine)
+        rivals = engine.recover(run, approve=[approval]), deny(approval)
+        outcomes = await asyncio.gather(*rivals, return_exceptions=True)
+        [lost] = [outcome for outcome in outcomes if isinstance(outcome, OncewardError)]
+        assert lost.code == "gate.already_decided"
+        assert paid == ([5] if lost is outcomes[1] else [])
+
+
+async def test_another_scope_cannot_decide_or_resume_a_run_that_it_was_handed(engine):
+    run, _, approval = await parked(engine)
+    other = engine.scoped("other")
+    for attempt in (other.recover(run, approve=[approval]), other.resume(run)):
+        with pytest.raises(OncewardError) as refused:
+            await attempt
+        assert refused.value.code == "run.not_found"
+    assert (await engine.get(run), paid) == (run, [])
+
+
+async def test_a_decision_whose_acknowledgement_is_lost_counts_once(engine):
+    run, question, approval = await parked(engine)
+    engine.host.store = store = Unreliable(engine.store)
+    store.loses_ack = lambda batch: not store.faults
+    done = await engine.recover(run, approve=[approval], answer={question.id: 3})
+    assert (done.output, paid, store.faults) == ([3, 5], [5], 1)
