@@ -24,7 +24,7 @@ NOT_CODES = {"config.json", "engine.blocking", "gate.opened", "script.py", "stor
 FILLERS = {
     "{}.ambiguous": "run gate",
     "{}.not_found": "run gate",
-    "{}.invalid": "scope owner",
+    "{}.invalid": "scope owner session",
     "model.{}": "auth bad_request context_overflow not_found overloaded quota rate_limited server",
     "request.{}": "not_found method_not_allowed",
     "store.{}": "damaged failed full read_only refused",

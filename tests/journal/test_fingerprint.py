@@ -67,25 +67,21 @@ def test_a_file_edited_after_loading_does_not_pass_for_the_running_code(tmp_path
 
 
 async def test_a_changed_step_is_stale_on_resume_and_fine_on_recovery(engine):
-    def define(function):
-        compute = step(effect="read", name="compute")(function)
+    source = """
+@step(effect="read")
+def compute() -> int:
+    return {}
 
-        @workflow
-        async def job(ctx) -> int:
-            value = await compute()
-            await ctx.ask("Pause")
-            return value
-
-        return job
-
-    def one() -> int:
-        return 1
-
-    def two() -> int:
-        return 2
-
-    run = await engine.run(define(one)())
-    define(two)
+@workflow
+async def job(ctx) -> int:
+    value = await compute()
+    await ctx.ask("Pause")
+    return value
+"""
+    notebook = {"step": step, "workflow": workflow}
+    exec(source.format(1), notebook)
+    run = await engine.run(notebook["job"]())
+    exec(source.format(2), notebook)
     await engine.answer(run.gates[0], "")
     assert (await engine.recover(run)).output == 1
     assert (await engine.resume(run, dry_run=True)).live[0].why == "its code changed"

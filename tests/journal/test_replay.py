@@ -60,8 +60,7 @@ async def test_a_crash_costs_only_the_requests_in_flight(world, fan_out, go_on):
 async def test_editing_the_last_prompt_pays_for_that_agent_alone(world, engine):
     run = await engine.run(review_job()(ITEMS))
     world.paid()
-    review_job(last="sum up")
-    resumed = await engine.resume(run)
+    resumed = await engine.resume(run, workflow=review_job(last="sum up"))
     assert world.paid() == {"sum up 20": 1}
     assert (resumed.usage.requests, resumed.saved.requests) == (1, 40)
     [live] = [e for e in (await engine.report(resumed)).events if e.type == "result"]
@@ -210,9 +209,17 @@ async def test_a_caught_failure_replays_until_the_run_ends(world, engine):
 
 
 async def test_a_deploy_while_parked_diverges_and_a_resume_goes_on(world, engine):
-    run = await engine.run(review_job(pause=True)(ITEMS))
+    @workflow
+    async def job(ctx) -> None:
+        await ctx.workflow(review_job(pause=True)(ITEMS))
+
+    run = await engine.run(job())
     world.paid()
-    review_job(last="sum up", pause=True)
+
+    @workflow
+    async def job(ctx) -> None:
+        await ctx.workflow(review_job(last="sum up", pause=True)(ITEMS))
+
     await engine.answer(run.gates[0], "yes")
     await engine.work(until_idle=True)
     stopped = await engine.get(run)
@@ -292,8 +299,7 @@ async def test_a_dry_run_explains_and_changes_nothing(world, engine):
     run = await engine.run(define("be brief")())
     world.paid(), world.effects()
     journal = await world.store.load("default", run.line)
-    define("be kind")
-    plan = await engine.resume(run, dry_run=True)
+    plan = await engine.resume(run, dry_run=True, workflow=define("be kind"))
     assert len(plan.reused) == 1 and plan.saved.requests == plan.likely.requests == 1
     assert [(c.label, c.why) for c in plan.live] == [
         ("draft", "prompt changed: 'be brief' -> 'be kind'")

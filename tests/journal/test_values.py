@@ -230,8 +230,8 @@ async def test_old_records_load_after_a_field_with_a_default_is_added(engine):
         return stock
 
     run = await engine.run(define()())
-    define(unit="kg")
-    assert ((await engine.resume(run)).output, log) == ({"count": 3, "unit": "kg"}, ["ran"])
+    run = await engine.resume(run, workflow=define(unit="kg"))
+    assert (run.output, log) == ({"count": 3, "unit": "kg"}, ["ran"])
 
 
 async def test_arguments_of_different_types_are_different_calls(world, engine):

@@ -12,16 +12,17 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from onceward.agents.budget import payers
-from onceward.agents.definition import LOADED, Agent, Prompt, TaskFailed, TaskResult, parts_of
+from onceward.agents.definition import Agent, Prompt, TaskFailed, TaskResult, find_agent, parts_of
 from onceward.agents.mail import MAIL, Letter, Origin
-from onceward.agents.members import AgentInfo, Member, Members, Receipt, line_of, notice_key
+from onceward.agents.members import AgentInfo, Member, Members, Receipt, notice_key
+from onceward.agents.repeats import may_have_acted
 from onceward.agents.roster import Caller, Retention, Roster, RosterEntry, check_name, normalise
 from onceward.agents.runtime import FRAME, runtime
 from onceward.agents.waiting import attend, crew, ending_of, query
 from onceward.errors import OncewardError
 from onceward.journal.calls import Call, Policy, here
 from onceward.journal.effects import deny
-from onceward.journal.entries import Record, read
+from onceward.journal.entries import Record
 from onceward.journal.keys import digest, new_id, token
 from onceward.journal.ledger import RETRY
 from onceward.journal.live import Live, gate_for
@@ -44,7 +45,7 @@ class Handle(Generic[T_co]):
     async def result(self) -> TaskResult[T_co]:
         """Wait for the task that answers the message. Raises `TaskFailed`."""
         info: AgentInfo = await Outcome(self._receipt, raises=True).run()
-        agent = LOADED.get(info.definition)
+        agent = find_agent(info.definition, self._receipt.mark)
         output = agent.codec.decode(info.output) if agent else info.output
         return TaskResult(output, info.run_id, info.id, info.usage)
 
@@ -81,7 +82,7 @@ def _team() -> _Team:
 async def spawn(
     agent: Agent[Any], prompt: Prompt, name: str | None = None, model: str | Model | None = None
 ) -> Handle[Any]:
-    loaded = LOADED.get(agent.name) if isinstance(agent, Agent) else None
+    loaded = agent.definition.value if isinstance(agent, Agent) and agent.definition else None
     if loaded is None or vars(loaded) | {"model": 0} != vars(agent) | {"model": 0}:
         raise OncewardError(
             "agent.not_revivable",
@@ -207,6 +208,7 @@ class Spawn(AgentCall):
         member = Member(
             entry=entry,
             definition=self._agent.name,
+            mark=self._agent.definition.mark() if self._agent.definition else None,
             override=bool(self.arguments["model"]),
             inherited=owner.run.model,
             file=owner.run.file,
@@ -225,24 +227,11 @@ class Spawn(AgentCall):
             spawned = (record.kind, record.name) == (self.kind, self.name) and not record.error
             if spawned and record.arguments["agent"] == self._agent.name:
                 receipt = self.decode(record)
-                if await self._may_have_acted(live, receipt):
+                if await query(live, may_have_acted, receipt):
                     return Earlier(
                         str(record.seq), receipt.line, record.arguments, "returned", record.value
                     )
         return None
-
-    async def _may_have_acted(self, live: Live, receipt: Receipt) -> bool:
-        # The row first: a task that ends in between has its intents in the journal by then.
-        member = await self.ask(live, lambda known: known.get(receipt.agent))
-        effects = (getattr(tool, "effect", "once") for tool in self._agent.tools)
-        if member and member.busy and "once" in effects:
-            return True
-        for task in range(receipt.task, (member.task if member else receipt.task) + 1):
-            line = line_of(receipt.agent, task)
-            entries = await query(live, lambda store, scope, line: store.load(scope, line), line)
-            if any(kind == "intent" for _, kind, _ in read(entries)):
-                return True
-        return False
 
 
 class Enrol(AgentCall):
@@ -258,7 +247,8 @@ class Enrol(AgentCall):
         live.protected = True
         try:
             if member := await self.ask(live, lambda known: known.get(self.arguments["agent"])):
-                await _roster(live).record(member.entry)
+                members = Members(live.owner.store, live.owner.scope)
+                await _roster(live).record(member.entry, members.unname)
         except OncewardError as error:
             log.warning("The name of agent %s was not recorded: %s", self.arguments["agent"], error)
             return str(error)

@@ -4,11 +4,23 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Sequence
+from types import FrameType
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 from msgspec import Struct
 
 from onceward.agents.budget import check_budget
+from onceward.agents.captured import Holder
+from onceward.agents.registry import (
+    Definition,
+    Mark,
+    Registry,
+    file_of,
+    has_arguments,
+    is_top,
+    maker,
+    target,
+)
 from onceward.agents.tools import Toolset, Usable
 from onceward.errors import OncewardError, suggest
 from onceward.journal.calls import in_workflow
@@ -22,6 +34,7 @@ Prompt = str | Sequence[str | Media]
 
 LOADED: dict[str, Agent[Any]] = {}
 """The newest definition of each name."""
+AGENTS: Registry[Agent[Any]] = Registry()
 _LEAST = {"max_turns": 1, "output_retries": 0, "compact_at": 1, "max_result": 500}
 
 
@@ -39,7 +52,7 @@ class Options(TypedDict, total=False):
     description: str
 
 
-class Agent(Generic[T_co]):
+class Agent(Holder, Generic[T_co]):
     """A task's options under a name. `output` is a type, or a JSON Schema as a dict."""
 
     instructions = ""
@@ -58,6 +71,8 @@ class Agent(Generic[T_co]):
     """How many characters of a tool's result the model sees at once."""
     description = ""
     """What a model that can delegate to it is told."""
+    definition: Definition[Agent[Any]] | None = None
+    """Of the named agent that it is, or is a copy of."""
 
     @overload
     def __init__(self: Agent[str], name: str, **options: Unpack[Options]) -> None: ...
@@ -69,7 +84,26 @@ class Agent(Generic[T_co]):
         self.name = name
         self._configure(options)
         if name and not in_workflow():
-            LOADED[name] = self
+            self._define(maker())
+
+    def _define(self, frame: FrameType) -> None:
+        code, data, top = frame.f_code, self.holds(), is_top(frame)
+        written = {name: vars(self).get(name) for name in ("output", "settings", "budget", *_LEAST)}
+        if not (top or has_arguments(code)):
+            # With no argument to choose by, text that stands in the source is part of it.
+            source = [*code.co_consts, *map(frame.f_globals.get, code.co_names)]
+            for name in [name for name, value in data.items() if type(value) is str]:
+                if any(data[name] is item for item in source):
+                    written[name] = data.pop(name)
+        within = f"{'' if top else code.co_qualname} {target(code, frame.f_lasti)}"
+        call = None if top else frame
+        self.definition = Definition(self, code, file_of(code), within, call, data, written)
+        AGENTS.add(self.name, self.definition)
+        LOADED[self.name] = made_with(frame)[self.name] = self
+
+    def holds(self) -> dict[str, Any]:
+        tools = {f"tool {getattr(x, 'name', type(x).__name__)}": x for x in self.tools}
+        return {"instructions": self.instructions or None, "model": self.model, **tools}
 
     def using(self, **options: Any) -> Agent[Any]:
         """A copy with some options replaced."""
@@ -93,6 +127,8 @@ class Agent(Generic[T_co]):
                 )
             if name == "tools" and not isinstance(value, Iterable | None):
                 raise OncewardError("agent.invalid", "tools is a list, as in tools=[read_file].")
+            if name == "tools" and value is not None:
+                value = value if isinstance(value, Sequence) else list(value)
             if name == "settings" and isinstance(value, dict):
                 value = _settings(value)
             if value is not None or name == "timeout":
@@ -108,6 +144,35 @@ class Agent(Generic[T_co]):
 
     def __repr__(self) -> str:
         return f"Agent({self.name!r})"
+
+
+def find_agent(name: str, mark: Mark | None) -> Agent[Any] | None:
+    return AGENTS.find(name, mark, LOADED.get(name))
+
+
+def named(name: str, beside: dict[str, Agent[Any]]) -> Agent[Any]:
+    """The agent that a name means to code that made the agents `beside`."""
+    if name not in LOADED:
+        raise OncewardError("agent.invalid", f"No Agent is named {name!r}.{suggest(name, LOADED)}")
+    own = beside[name].definition if name in beside else None
+    if agent := AGENTS.latest(name, own, own.number).value if own else AGENTS.only(name):
+        return agent
+    raise OncewardError(
+        "agent.ambiguous",
+        f"Several agents are named {name!r}. Give the Agent in place of its name.",
+    )
+
+
+_making: tuple[Any, int, dict[str, Agent[Any]]] = (None, 0, {})
+
+
+def made_with(frame: FrameType) -> dict[str, Agent[Any]]:
+    """The agents of this call of a function, or this round of its loop, with those to come."""
+    global _making
+    call, (last, offset, agents) = (id(frame), id(frame.f_code)), _making
+    agents = agents if call == last and frame.f_lasti > offset else {}
+    _making = call, frame.f_lasti, agents
+    return agents
 
 
 def _settings(values: dict[str, Any]) -> Settings:

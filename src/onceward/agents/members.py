@@ -10,9 +10,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from onceward.agents.mail import MAX_MESSAGES, Letter, Origin, unread
+from onceward.agents.registry import MARK, Mark, mark_in
 from onceward.agents.roster import Caller, Roster, RosterEntry, normalise
 from onceward.errors import OncewardError, suggest
 from onceward.journal.endings import open_gates
@@ -52,7 +53,7 @@ class AgentInfo(Struct, frozen=True, kw_only=True):
     locator: str | None = None
 
 
-class Receipt(Struct, frozen=True):
+class Receipt(Struct, frozen=True, omit_defaults=True):
     """Names a message, so that its answer can be found."""
 
     agent: str
@@ -61,6 +62,7 @@ class Receipt(Struct, frozen=True):
     task: int
     """The first task that could have taken it."""
     number: int
+    mark: Mark | None = None
 
     @property
     def line(self) -> str:
@@ -78,6 +80,7 @@ def notice_key(run_id: str) -> str:
 class Member(Struct, kw_only=True, omit_defaults=True):
     entry: RosterEntry
     definition: str
+    mark: Mark | None = None
     override: bool = False
     """Whether the spawner chose the model, and not the definition."""
     inherited: str = ""
@@ -90,6 +93,10 @@ class Member(Struct, kw_only=True, omit_defaults=True):
     starter: str = ""
     """The line whose message began the task."""
     stopped: bool = False
+    released: bool = False
+    """Set as a release begins, so that it takes no message which would then be thrown away."""
+    unnamed: bool = False
+    """Set in the write that takes its name away, which so conflicts with a send by that name."""
     sent: int = 0
     """The number of the last message."""
     sent_before: int = 0
@@ -116,7 +123,7 @@ class Member(Struct, kw_only=True, omit_defaults=True):
         return Put(Row(AGENT, self.id, dumps(self), self.rev, parent=starter, at=at))
 
     def receipt(self) -> Receipt:
-        return Receipt(self.id, self.entry.name, self.definition, self.task, self.sent)
+        return Receipt(self.id, self.entry.name, self.definition, self.task, self.sent, self.mark)
 
     def deliver(self, letter: Letter, now: float, notice: str = "") -> list[Write]:
         """Store a message, and queue a task if it is idle. A notice does not undo a stop."""
@@ -151,6 +158,7 @@ class Member(Struct, kw_only=True, omit_defaults=True):
                 "hops": self.hops,
                 "root_session": self.entry.root_session,
                 "model": self.entry.model if self.override else "",
+                MARK: to_builtins(self.mark),
             },
         )
         return [*run.put(), Wake(run.line, run.workflow)]
@@ -179,14 +187,28 @@ class Members:
         member = await self.get(normalise(who))
         if member and caller.may_reach(member.entry):
             return member
-        entry = await roster.resolve(who, caller)
-        if entry and (member := await self.get(entry.agent_id)):
-            return member
+        last = None
+        while entry := await roster.resolve(who, caller):
+            member, settled = await self.get(entry.agent_id), entry == last
+            if member and (settled or not member.unnamed):
+                return member
+            if settled:
+                break
+            last = entry  # the name may have moved between the two reads
         known = await roster.entries(caller.owner, MAX_NEAR_NAMES) if caller.owner else []
         hint = suggest(normalise(who[:200]), (normalise(entry.name) for entry in known))
         raise OncewardError("agent.not_found", f"There is no agent {who!r:.80}.{hint}")
 
+    async def unname(self, id: str) -> list[Put]:
+        if member := await self.get(id):
+            member.unnamed = True
+        return [member.put()] if member else []
+
     async def send(self, member: Member, letter: Letter, now: float) -> list[Write]:
+        if member.released:
+            raise OncewardError(
+                "agent.not_found", f"{member.entry.name!r} is being released. Nothing was sent."
+            )
         if member.sent >= MAX_MESSAGES and await self.count_unread(member) >= MAX_MESSAGES:
             raise OncewardError(
                 "mail.full",
@@ -277,7 +299,8 @@ class Members:
             else:
                 writes.append(letter.put(member.entry.parent_session, key, now))
         if member.busy and member.line == run.line:
-            member.busy = False
+            # A resume may have been given another definition.
+            member.busy, member.mark = False, mark_in(run.extra)
             # After a failure, only new mail wakes it: the old could fail it for ever.
             again = run.status == "completed" or member.sent > member.sent_before
             for row in await unread(self.store, self.scope, member.id, 1):

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import math
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import Struct
 
@@ -74,6 +74,14 @@ def normalise(name: str) -> str:
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
+def check_key(what: str, value: object) -> str:
+    """A scope, an owner or a session's id, each of which is matched exactly."""
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_NAME or not value.isprintable():
+        rule = f"is named by 1 to {MAX_NAME} printable characters"
+        raise OncewardError(f"{what}.invalid", f"Each {what} {rule}: {value!r:.80}.")
+    return value
+
+
 def check_name(name: object) -> str:
     if not isinstance(name, str) or len(name) > MAX_NAME or not _is_legible(normalise(name)):
         raise OncewardError(
@@ -120,8 +128,18 @@ class Roster:
             [r for r in await self._store.find(self._scope, query) if self._is_live(r)]
         )
 
-    async def record(self, entry: RosterEntry) -> None:
-        """Replace what the name meant for that owner, unless that is newer. Then evict."""
+    async def record(
+        self, entry: RosterEntry, unname: Callable[[str], Awaitable[list[Put]]] | None = None
+    ) -> None:
+        """Replace what the name meant for that owner, unless that is newer. Then evict.
+
+        `unname` gives what commits with an agent's loss of its name.
+        """
+
+        async def losses(rows: Sequence[Row]) -> list[Put]:
+            ids = {row.topic for row in rows} - {entry.agent_id}
+            return [put for id in ids for put in await unname(id)] if unname else []
+
         if not entry.owner or entry.scope != self._scope:
             raise OncewardError("roster.invalid", "An entry needs an owner and the roster's scope.")
         key = _key(entry.name, entry.owner)
@@ -130,11 +148,14 @@ class Roster:
             if old and _entry(old).created_at > entry.created_at:
                 return
             with contextlib.suppress(Conflict):
-                await self._commit(_put(entry, old.rev if old else 0))
+                await self._commit(
+                    _put(entry, old.rev if old else 0), *await losses([old] if old else [])
+                )
                 break
         while doomed := await self._surplus(key):
             with contextlib.suppress(Conflict):
-                await self._commit(*(Remove(NAME, row.key, row.rev) for row in doomed))
+                removals = [Remove(NAME, row.key, row.rev) for row in doomed]
+                await self._commit(*removals, *await losses(doomed))
                 for evicted in _readable(doomed):
                     self._report(evicted)
 

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from onceward.agents.mail import collected
 from onceward.agents.messages import Size, extend, weigh
+from onceward.agents.roster import check_key
 from onceward.agents.transcripts import History
 from onceward.errors import OncewardError, clamp
 from onceward.journal.entries import read, split
@@ -22,7 +23,7 @@ from onceward.journal.runs import RunRow, newest_run
 from onceward.jsontext import dumps, loads
 from onceward.models.protocol import Message, Text
 from onceward.records import ENDED
-from onceward.stores.protocol import MAX_NAME, Append, Put, Query, Row, Store, Wake, Write
+from onceward.stores.protocol import Append, Put, Query, Row, Store, Wake, Write
 
 SESSION = "session"
 INTERRUPTED = "[The task that took the above was cut off. It may have done some of it.]"
@@ -92,12 +93,7 @@ class SessionRow(Struct, omit_defaults=True):
 
 
 def check_id(id: object) -> str:
-    if not isinstance(id, str) or not 0 < len(id) <= MAX_NAME or not id.isprintable():
-        raise OncewardError(
-            "session.invalid",
-            f"A session id is 1 to {MAX_NAME} printable characters: {id!r:.80}.",
-        )
-    return id
+    return check_key("session", id)
 
 
 def origin(id: str) -> tuple[str, str] | None:
@@ -158,9 +154,13 @@ async def unlock_all(store: Store, scope: str, run: RunRow, mailbox: str) -> Seq
 
 
 async def segments(store: Store, scope: str, head: Head, start: int) -> dict[int, Segment]:
-
     entries = await store.load(scope, head.stream, start - 1, head.position - start + 1)
-    found = {entry.seq: msgspec.convert(item, Segment) for entry, _, item in read(entries) if item}
+    try:
+        found = {x.seq: loads(x.data, Segment) for x in entries if x.kind == "value"}
+    except ValueError:
+        raise OncewardError("session.damaged", "A part of the session cannot be read.") from None
+    chunked = read(entry for entry in entries if entry.kind != "value")
+    found |= {entry.seq: msgspec.convert(item, Segment) for entry, _, item in chunked if item}
     if head.position not in found:
         raise OncewardError("session.not_found", "The task's session was deleted, or is damaged.")
     return found

@@ -65,7 +65,7 @@ def return_to(run: Run[Any], moved_to: str | None = None) -> Program[Any] | None
     if family:
         return None
     if program := loaded(run.workflow, os.path.realpath(file)):
-        return program
+        return program if moved_to else None  # the engine tells apart those of one name
     problem = f"{file} has no workflow {run.workflow}" if file else f"{run.workflow} has no file"
     raise OncewardError(
         "workflow.not_found", f"{problem}. Name it with: onceward resume RUN --file FILE.py:NAME"

@@ -14,15 +14,18 @@ from typing import Any
 from msgspec.structs import replace
 
 import onceward.workflows.background  # noqa: F401  (every worker can revive an agent)
-from onceward.agents.definition import LOADED, Prompt, parts_of
+from onceward.agents.definition import LOADED, Prompt, find_agent, parts_of
 from onceward.agents.mail import MAIL, Letter, unread
 from onceward.agents.members import AGENT, PROGRAM, AgentInfo, Member, Members, Receipt, is_task
+from onceward.agents.registry import ambiguity
 from onceward.agents.roster import Caller, Retention, Roster
 from onceward.agents.sessions import unlock_all
 from onceward.agents.waiting import Crew
 from onceward.engine.following import is_settled
 from onceward.engine.host import Host
 from onceward.engine.lines import Lines, Revision
+from onceward.engine.presence import offered
+from onceward.engine.slots import SLOT, Slot, beside
 from onceward.errors import OncewardError, clamp
 from onceward.journal.leases import is_available
 from onceward.journal.runs import RunRow, newest_run
@@ -32,28 +35,33 @@ from onceward.workflows.programs import program_of
 
 log = logging.getLogger("onceward")
 FIRST_PAUSE, LONGEST_PAUSE = 0.005, 0.25
+_Errand = tuple[str, str, Slot | None]
+"""A scope, a line, and the slot of the run that wants it executed."""
 
 
 class LocalCrew(Crew):
     def __init__(self, host: Host) -> None:
         self._host = host
-        self.following: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self.following: dict[_Errand, asyncio.Task[None]] = {}
         self.left: deque[tuple[str, str]] = deque(maxlen=1000)
         """The latest lines that were parked or diverged when last seen."""
-        self._again: set[tuple[str, str]] = set()
+        self._again: set[_Errand] = set()
 
     def attend(self, scope: str, line: str) -> None:
-        self._again.add((scope, line))
-        if (scope, line) not in self.following:
+        key = scope, line, SLOT.get()
+        self._again.add(key)
+        if key not in self.following:
             # An empty context, so that the line inherits nothing from the task that started it.
-            work, context = self._follow(scope, line), contextvars.Context()
-            self.following[scope, line] = asyncio.create_task(work, context=context)
+            self.following[key] = asyncio.create_task(
+                self._follow(key), context=contextvars.Context()
+            )
 
     async def retry(self, scope: str, line: str) -> None:
         run = await newest_run(self._host.store, scope, line)
         if run and run.status == "failed" and program_of(run):
             with contextlib.suppress(OncewardError):  # someone else has just resumed it
-                await asyncio.shield(Lines(self._host, scope).resume(line, Revision()))
+                resuming = Lines(self._host, scope).resume(line, Revision())
+                await asyncio.shield(beside(SLOT.get(), resuming))
 
     async def ending(self, scope: str, run: RunRow) -> Sequence[Write]:
         store = self._host.store
@@ -63,20 +71,22 @@ class LocalCrew(Crew):
         freed = await unlock_all(store, scope, run, run.arguments["agent"] if is_task(run) else "")
         return [*wakes, *freed, *await Members(store, scope).ending(run)]
 
-    async def _follow(self, scope: str, line: str) -> None:
-        host, key = self._host, (scope, line)
+    async def _follow(self, key: _Errand) -> None:
+        host, (scope, line, slot) = self._host, key
+        SLOT.set(slot)
         try:
             while key in self._again and host.is_open and not host.closing:
                 self._again.discard(key)
-                if await self._advance(Lines(host, scope), line):
-                    self._again.add(key)
+                async with slot.loan if slot else contextlib.nullcontext():
+                    if await self._advance(Lines(host, scope), line, slot):
+                        self._again.add(key)
         except OncewardError as error:
             log.info("Line %s is left to a worker: %s", line, error)
         finally:
             self._again.discard(key)
             del self.following[key]
 
-    async def _advance(self, lines: Lines, line: str) -> bool:
+    async def _advance(self, lines: Lines, line: str, slot: Slot | None) -> bool:
         """Whether to look at the line again."""
         host, scope = self._host, lines.scope
         lease, run = await lines.lease(line), await newest_run(host.store, scope, line)
@@ -86,12 +96,14 @@ class LocalCrew(Crew):
             self.left.append((scope, line))
         if not run or not lease or run.status not in UNFINISHED:
             return False
+        if slot and not (slot.is_held and is_available(lease)):
+            return False  # It is the worker's to take, or has a slot already.
         task = None
         if not is_available(lease):
             held = (t for t, own in host.tasks.items() if (own.scope, own.line) == (scope, line))
             task = next(held, None)
         elif (lease.holder or not is_settled(run, lease)) and program_of(run) and not host.closing:
-            task = await lines.recover(line)
+            task = await beside(slot, lines.recover(line))
         if task:
             await asyncio.wait([task])
         return task is not None and not task.cancelled() and task.result().status != "queued"
@@ -162,14 +174,36 @@ class Agents:
         if this process has the agent's definition. With `raw`, the output stays JSON data.
         """
         letter, now = Letter(parts_of(text)), self._host.clock.now
-        member = await self._change(agent, session, lambda m: self._members.send(m, letter, now()))
+
+        async def deliver(member: Member) -> Sequence[Write]:
+            if wait:
+                await self._check_answerable(member)
+            return await self._members.send(member, letter, now())
+
+        member = await self._change(agent, session, deliver)
         line = await self._answer(member.receipt()) if wait else ""
         return await self._info(await self._members.get(member.id) or member, line, raw)
 
+    async def _check_answerable(self, member: Member) -> None:
+        name = member.definition
+        doubted = name in LOADED and not find_agent(name, member.mark)
+        if doubted and PROGRAM + name not in await offered(self._host.store, self._scope):
+            remedy = "Define the one that it was spawned with, or send without waiting."
+            raise OncewardError("agent.ambiguous", ambiguity(f"Agent({name!r})", remedy))
+
     async def stop(self, agent: Any, *, session: str = "") -> AgentInfo:
         """Cancel its task. It keeps its name, its history and its unread mail."""
+        return await self._stop(agent, session, False)
+
+    async def _stop(self, agent: Any, session: str, releasing: bool) -> AgentInfo:
         failure = Failure("run.cancelled", f"Stopped by {clamp(self._owner)}.")
-        member = await self._change(agent, session, lambda m: self._members.stop(m, failure))
+
+        def halt(member: Member) -> Awaitable[Sequence[Write]]:
+            member.released |= releasing
+            return self._members.stop(member, failure)
+
+        member = await self._change(agent, session, halt)
+        pause = 0.001
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._host.timing.cancel_grace + 5):
                 while member.busy:
@@ -177,13 +211,14 @@ class Agents:
                     run = await newest_run(self._host.store, self._scope, member.line)
                     if run is None or run.status in ENDED:
                         break
-                    await asyncio.sleep(0.02)
+                    await asyncio.sleep(pause)
+                    pause = min(pause * 1.5, 0.05)
         return await self._info(await self._members.get(member.id) or member, member.line)
 
     async def release(self, agent: Any, *, session: str = "") -> AgentInfo:
         """Stop it, and remove it with its name and its mail. Its session stays until deleted."""
         while True:
-            info = await self.stop(agent, session=session)
+            agent = info = await self._stop(agent, session, True)  # by its id from now on
             member = await self._find(info.id, session)
             if member.busy and info.status not in (*ENDED, None):
                 raise OncewardError(
@@ -226,30 +261,36 @@ class Agents:
     ) -> Member:
         tried = None
         while True:
-            member = await self._find(agent, session)
-            if tried and tried.marks[0] in member.marks:  # the conflict was with its own write
+            # By its id, since the name may have moved after a write that did land.
+            stored = tried and await self._members.get(tried.id)
+            if tried and stored and tried.marks[0] in stored.marks:
                 return tried
-            tried = member
+            member = tried = await self._find(agent, session)
             with contextlib.suppress(Conflict):
                 if writes := await change(member):
                     await self._host.commit(self._scope, *writes)
                 return member
 
     async def _answer(self, receipt: Receipt) -> str:
-        store, pause = self._host.store, FIRST_PAUSE
+        store, pause, tried = self._host.store, FIRST_PAUSE, ""
         while True:
             line = await self._members.answering(receipt)
             lease, run = await self._lines.lease(line), await newest_run(store, self._scope, line)
             if run and not is_settled(run, lease):
                 self._crew.attend(self._scope, line)
-                await asyncio.sleep(pause)
-                pause = min(pause * 1.5, LONGEST_PAUSE)
+                if line == tried:
+                    await asyncio.sleep(pause)
+                else:  # If it is executed here, its end is known with no polling.
+                    errand = self._crew.following[self._scope, line, SLOT.get()]
+                    await asyncio.wait([errand], timeout=LONGEST_PAUSE)
+                tried, pause = line, min(pause * 1.5, LONGEST_PAUSE)
             elif line == await self._members.answering(receipt):
                 return line
 
     async def _info(self, member: Member, line: str = "", raw: bool = False) -> AgentInfo:
         info = await self._members.info(member, line)
-        if not raw and info.status == "completed" and (agent := LOADED.get(info.definition)):
+        typed = not raw and info.status == "completed"
+        if typed and (agent := find_agent(info.definition, member.mark)):
             with contextlib.suppress(ValueError, OncewardError):
                 return replace(info, output=agent.codec.decode(info.output))
         return info

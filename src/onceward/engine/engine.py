@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from onceward.agents.budget import check_budget, check_priced
 from onceward.agents.definition import Agent, Prompt
-from onceward.agents.roster import Retention, RosterEntry
+from onceward.agents.roster import Retention, RosterEntry, check_key
 from onceward.clock import Clock
 from onceward.engine.agents import Agents, install
 from onceward.engine.desk import Desk, GateRef, RunRef, id_of
@@ -23,7 +23,6 @@ from onceward.engine.lines import Revision
 from onceward.engine.sessions import Sessions
 from onceward.engine.telemetry import Telemetry, configured_observer
 from onceward.engine.worker import Worker
-from onceward.errors import OncewardError
 from onceward.journal.owner import Observer, Timing
 from onceward.journal.runs import RunRow
 from onceward.models.config import Config, load_config
@@ -37,7 +36,8 @@ from onceward.records import (
     Run,
 )
 from onceward.stores import store_from
-from onceward.stores.protocol import MAX_NAME, Store
+from onceward.stores.protocol import Store
+from onceward.workflows.background import stand_in
 from onceward.workflows.context import TaskOptions, split_task
 from onceward.workflows.programs import Invocation, Program, as_invocation
 from onceward.workflows.task import task_invocation
@@ -76,7 +76,7 @@ class Engine(Desk):
         model = model or os.environ.get("ONCEWARD_MODEL") or None
         timing = Timing(lease, append_timeout, park_after)
         self.host = Host(store, config, model, clock or Clock(), timing)
-        self.scope, self.owner = _name("scope", scope), _name("owner", owner)
+        self.scope, self.owner = check_key("scope", scope), check_key("owner", owner)
         install(self.host, Retention(max_age, max_entries, on_evicted))
         if on_event:
             self.host.observers.append(on_event)
@@ -95,7 +95,7 @@ class Engine(Desk):
     def scoped(self, scope: str, owner: str | None = None) -> Self:
         """This engine as another tenant sees it. It shares the connections, and needs no `with`."""
         view = copy.copy(self)
-        view.scope, view.owner = _name("scope", scope), _name("owner", owner or self.owner)
+        view.scope, view.owner = check_key("scope", scope), check_key("owner", owner or self.owner)
         return view
 
     @property
@@ -173,7 +173,7 @@ class Engine(Desk):
         redo: str | Sequence[str] = (),
         args: dict[str, Any] | None = None,
         budget: Budget | None = None,
-        workflow: Program[Any] | None = None,
+        workflow: Program[Any] | Agent[Any] | None = None,
     ) -> Run[T]: ...
     @overload
     async def resume(
@@ -185,7 +185,7 @@ class Engine(Desk):
         redo: str | Sequence[str] = (),
         args: dict[str, Any] | None = None,
         budget: Budget | None = None,
-        workflow: Program[Any] | None = None,
+        workflow: Program[Any] | Agent[Any] | None = None,
     ) -> Preview: ...
     async def resume(
         self,
@@ -196,15 +196,17 @@ class Engine(Desk):
         redo: str | Sequence[str] = (),
         args: dict[str, Any] | None = None,
         budget: Budget | None = None,
-        workflow: Program[Any] | None = None,
+        workflow: Program[Any] | Agent[Any] | None = None,
     ) -> Run[Any] | Preview:
         """Go on from the newest run of `run`'s line, as a new run, following any edits.
 
         `args` replaces the arguments that it names, as JSON data. `workflow` stands in for the
-        loaded workflow of the run's name.
+        workflow or the agent that the run started with.
         """
         labels = [redo] if isinstance(redo, str) else list(redo)
         check_budget(budget)
+        if isinstance(workflow, Agent):
+            workflow = stand_in(await self._row(run), workflow)
         revision = Revision(args, recheck, labels, budget, workflow)
         line = await self._line(run)
         if self.host.model:
@@ -280,7 +282,7 @@ class Engine(Desk):
         """
         self.store  # noqa: B018
         scope = scope or (None if self.scope == "default" else self.scope)
-        scope = scope and _name("scope", scope)
+        scope = scope and check_key("scope", scope)
         await Worker(self.host, scope, concurrency, per_scope, grace).work(until_idle, stop)
 
     async def _outcome(self, launching: Any, program: Program[Any] | None) -> Run[Any]:
@@ -294,11 +296,3 @@ def _pauses(longest: float) -> Iterator[float]:
     while True:
         yield pause
         pause = min(pause * 1.5, longest)
-
-
-def _name(what: str, value: str) -> str:
-    if not isinstance(value, str) or not 0 < len(value) <= MAX_NAME or not value.isprintable():
-        raise OncewardError(
-            f"{what}.invalid", f"A {what} is 1 to {MAX_NAME} printable characters: {value!r:.80}."
-        )
-    return value

@@ -37,7 +37,14 @@ from onceward.stores.protocol import (
     Wake,
     Write,
 )
-from onceward.workflows.programs import Invocation, Program, program_of, require_program
+from onceward.workflows.programs import (
+    AMBIGUOUS,
+    Invocation,
+    Program,
+    program_of,
+    refusal,
+    require_program,
+)
 
 T = TypeVar("T")
 
@@ -279,6 +286,8 @@ class Lines:
             await host.commit(self.scope, Release(), fence=lease)
         elif program := program_of(run):
             return host.launch(lease, run, program, claimed=True)
+        elif (error := refusal(run)).code == AMBIGUOUS:
+            await host.put_off(lease, run, host.timing.lease, str(error))
         else:
             await host.commit(self.scope, Release(host.timing.lease), fence=lease)
         return None
@@ -312,7 +321,8 @@ class Lines:
         """Whether the run has begun, and this process or a worker can run its `finally` blocks."""
         if run.status == "diverged" or not run.epoch:
             return False
-        return bool(program_of(run)) or run.workflow in await offered(self.store, self.scope)
+        served = AMBIGUOUS not in run.waiting and await offered(self.store, self.scope)
+        return bool(program_of(run)) or run.workflow in (served or ())
 
 
 _BLANK: dict[str, Any] = {

@@ -9,12 +9,16 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import Struct
 
-from onceward.engine.holdings import FINISHED, is_needed, lines_of, rows_of, streams_of
+from onceward.agents import sessions
+from onceward.agents.mail import MAIL
+from onceward.agents.members import Members
+from onceward.agents.repeats import sets_working
+from onceward.engine.holdings import FINISHED, is_needed, lines_of, pages, rows_of, streams_of
 from onceward.engine.lines import Lines
 from onceward.errors import OncewardError
 from onceward.journal.entries import Marked, read
 from onceward.journal.leases import is_available
-from onceward.journal.runs import RUN, RunRow, run_of
+from onceward.journal.runs import RUN, RunRow, newest_run, run_of
 from onceward.jsontext import dumps
 from onceward.stores.protocol import (
     Append,
@@ -38,6 +42,7 @@ class Collected(Struct, frozen=True):
 
     runs: int = 0
     entries: int = 0
+    notices: int = 0
 
 
 async def delete(lines: Lines, run: RunRow) -> int:
@@ -73,7 +78,30 @@ async def collect(lines: Lines, older_than: float, dry_run: bool) -> Collected:
         for gone in await asyncio.gather(*(_prune(lines, line, aged, dry_run) for line in page)):
             runs += gone.runs
             entries += gone.entries
-    return Collected(runs, entries)
+    return Collected(runs, entries, await _collect_notices(lines, cutoff, dry_run))
+
+
+async def _collect_notices(lines: Lines, cutoff: float, dry_run: bool) -> int:
+    """Only notices go to a session that is not an agent's, and each is dated by its task's end."""
+    store, scope, count = lines.store, lines.scope, 0
+
+    async def is_abandoned(id: str) -> bool:
+        if await Members(store, scope).get(id):
+            return False
+        origin = sessions.origin(id)
+        run = origin and await newest_run(store, scope, origin[0])
+        if run and (run.status not in FINISHED or (run.ended_at or 0) > cutoff):
+            return False
+        return not await sessions.is_held(store, scope, await sessions.fetch(store, scope, id))
+
+    async for page in pages(store, scope, MAIL):
+        old = [row for row in page if row.at <= cutoff]
+        abandoned = {id for id in {row.parent for row in old} if await is_abandoned(id)}
+        writes = [Remove(MAIL, row.key) for row in old if row.parent in abandoned]
+        if writes and not dry_run:
+            await lines.host.commit(scope, *writes)
+        count += len(writes)
+    return count
 
 
 async def _prune(lines: Lines, line: str, choose: Choice, dry_run: bool = False) -> Collected:
@@ -87,7 +115,7 @@ async def _prune(lines: Lines, line: str, choose: Choice, dry_run: bool = False)
             return Collected()
         live, whole = runs[-1].status not in FINISHED, len(gone) == len(runs)
         if not live and seen and not is_available(seen):
-            await asyncio.sleep(0.05)  # Nobody holds a finished line for long.
+            await asyncio.sleep(0.005)  # Nobody holds a finished line for long.
             continue
         journal = await store.load(scope, line)
         if whole:
@@ -143,6 +171,7 @@ def _needed(journal: Sequence[Entry], survivors: set[str], live: bool) -> set[in
             # Each of these is why a later gate id or idempotency key differs from a used one.
             undone = item.effect == "idempotent" and entry.seq in void
             stays = stays or bool(item.intent or item.gate or undone)
+            stays = stays or sets_working(item)  # a later spawn's repeat check follows it
         if stays:
             keep.update(range(first, entry.seq + 1))  # with its chunks
         first = entry.seq + 1

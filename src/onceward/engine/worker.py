@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 from onceward.engine.host import Host
 from onceward.engine.lines import Lines
 from onceward.engine.presence import Offer, Presence
+from onceward.engine.slots import Slot
 from onceward.errors import OncewardError
 from onceward.journal.leases import is_available, new_holder, this_host
 from onceward.journal.runs import RunRow
@@ -140,7 +141,7 @@ class Worker:
         return found
 
     def _room(self) -> int:
-        return 0 if self._stopping.is_set() else self._concurrency - len(self._runs)
+        return 0 if self._stopping.is_set() else max(self._concurrency - len(self._runs), 0)
 
     def _counts(self) -> Counter[str]:
         return Counter(lease.scope for lease in self._runs.values())
@@ -201,9 +202,7 @@ class Worker:
 
         async def take(lease: Lease) -> None:
             try:
-                if task := await Lines(host, lease.scope).take(lease):
-                    self._runs[task] = lease
-                    task.add_done_callback(self._done)
+                await Slot(self._hold, self._stopping).fill(Lines(host, lease.scope).take(lease))
             except Exception as error:
                 if isinstance(error, Unavailable | LeaseLost) or is_outage(error):
                     raise
@@ -214,6 +213,10 @@ class Worker:
         for error in await asyncio.gather(*map(take, leases), return_exceptions=True):
             if error and not isinstance(error, LeaseLost):
                 raise error
+
+    def _hold(self, task: asyncio.Task[RunRow]) -> None:
+        self._runs[task] = self._host.tasks[task]
+        task.add_done_callback(self._done)
 
     def _done(self, task: asyncio.Task[RunRow]) -> None:
         del self._runs[task]

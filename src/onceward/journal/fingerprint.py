@@ -76,7 +76,7 @@ def _is_users(filename: str, item: Any, home: str) -> bool:
     return not filename.startswith(_FOREIGN)
 
 
-def _is_users_module(module: ModuleType | None, home: str) -> bool:
+def is_users_module(module: ModuleType | None, home: str) -> bool:
     if module is None or module.__name__ == "__main__":
         return True
     filename = vars(module).get("__file__")
@@ -95,7 +95,7 @@ def _within(item: Any, home: str) -> Iterator[Any]:
     elif isinstance(item, property):
         yield item.fget
     elif isinstance(item, type):
-        if _is_users_module(sys.modules.get(item.__module__), home):
+        if is_users_module(sys.modules.get(item.__module__), home):
             yield from item.__bases__
             for member in vars(item).values():
                 function = getattr(member, "__func__", member)
@@ -128,7 +128,7 @@ def _named(function: FunctionType, home: str, bindings: list[_Binding]) -> Itera
             continue
     modules = set()
     for item in found:
-        if isinstance(item, ModuleType) and item not in modules and _is_users_module(item, home):
+        if isinstance(item, ModuleType) and item not in modules and is_users_module(item, home):
             modules.add(item)
             found.extend(_look_up(names, vars(item), bindings))
     return iter(found)

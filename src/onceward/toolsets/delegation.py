@@ -9,12 +9,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from onceward.agents import background
-from onceward.agents.definition import LOADED, Agent
+from onceward.agents.captured import Holder
+from onceward.agents.definition import Agent, made_with, named
 from onceward.agents.loop import run_task
 from onceward.agents.members import AgentInfo, describe
+from onceward.agents.registry import maker
 from onceward.agents.runtime import FRAME, Frame
 from onceward.agents.tools import BadArguments, Usable
-from onceward.errors import OncewardError, suggest
+from onceward.errors import OncewardError
 from onceward.journal.calls import here
 from onceward.journal.gates import schema_problem
 from onceward.jsontext import dumps
@@ -24,7 +26,7 @@ from onceward.workflows.branches import name_of, run_branches
 _WHO = {"type": "string", "description": "The agent's name or id."}
 
 
-class Delegation:
+class Delegation(Holder):
     """Lets an agent start tasks of `agents`, each an `Agent` or the name of one.
 
     `max_depth` bounds how far delegates may delegate in turn. `max_tasks` bounds what one task
@@ -45,19 +47,17 @@ class Delegation:
                     "agent.invalid", f"Delegation takes named agents one by one, not {agent!r:.80}."
                 )
         self._agents, self._max_depth, self._max_tasks = agents, max_depth, max_tasks
-        self.reads_mail = background
+        self.reads_mail, self._beside = background, made_with(maker())
+
+    def holds(self) -> dict[str, Any]:
+        return {f"delegate {a.name}": a for a in self._agents if isinstance(a, Agent)}
 
     async def tools(self) -> Sequence[Usable]:
         tools = [self._delegate_tool()] if self._agents else []
         return [*tools, *_MAIL_TOOLS] if self.reads_mail else tools
 
     def _definitions(self) -> dict[str, Agent[Any]]:
-        for name in self._agents:
-            if isinstance(name, str) and name not in LOADED:
-                raise OncewardError(
-                    "agent.invalid", f"No Agent is named {name!r}.{suggest(name, LOADED)}"
-                )
-        agents = (LOADED[item] if isinstance(item, str) else item for item in self._agents)
+        agents = (named(a, self._beside) if isinstance(a, str) else a for a in self._agents)
         return {agent.name: agent for agent in agents}
 
     def _delegate_tool(self) -> _Tool:

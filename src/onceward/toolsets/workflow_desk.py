@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from onceward.agents.tools import Tool
 from onceward.engine.lines import Lines, Revision
+from onceward.engine.slots import SLOT, beside
 from onceward.errors import OncewardError, clamp
 from onceward.journal.runs import RUN, RunRow, is_id, run_of
 from onceward.jsontext import dumps
@@ -20,7 +21,7 @@ from onceward.models.protocol import ToolSpec
 from onceward.records import UNFINISHED, Budget
 from onceward.stores.protocol import Query
 from onceward.toolsets.workflow_notice import notice, preview_summary
-from onceward.workflows.programs import Program
+from onceward.workflows.programs import Program, program_of
 from onceward.workflows.scripts import Allow, Script
 from onceward.workflows.scripts.allow import pick
 from onceward.workflows.scripts.program import SCRIPT
@@ -90,7 +91,8 @@ class Desk:
                 return _started(row.id)
         extra = self._lineage(head.extra) | {"resumed_by": key}
         program = await self._program(head, script)
-        await lines.resume(head.line, Revision(args, program=program, extra=extra))
+        revision = Revision(args, program=program, extra=extra)
+        await beside(SLOT.get(), lines.resume(head.line, revision))
         return _started((await self.newest(run)).id)
 
     async def preview_resume(
@@ -154,7 +156,10 @@ class Desk:
         run.extra |= self._lineage({})
         if caller.run:
             run.model = caller.run.model
-        await lines.create(run, True, lambda: lines.begin(run, program))
+        if SLOT.get() and program_of(run):  # under a worker, it waits its turn
+            await lines.create(run, True, lambda: lines.enqueue(run))
+        else:
+            await lines.create(run, True, lambda: lines.begin(run, program))
         return _started(run.id)
 
     def _lineage(self, extra: dict[str, Any]) -> dict[str, Any]:

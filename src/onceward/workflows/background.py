@@ -8,10 +8,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from onceward.agents.budget import payers
-from onceward.agents.definition import LOADED, Agent
+from onceward.agents.definition import LOADED, Agent, find_agent
 from onceward.agents.loop import run_task
 from onceward.agents.mail import collect
 from onceward.agents.members import PROGRAM, Members
+from onceward.agents.registry import mark_in
 from onceward.agents.roster import Roster
 from onceward.agents.runtime import FRAME, Frame, Runtime, runtime
 from onceward.errors import OncewardError
@@ -69,8 +70,21 @@ class Bind(Call):
         return binds
 
 
+def stand_in(run: RunRow, given: Agent[Any]) -> TaskProgram:
+    """The program for a resume that was told which agent to execute."""
+    family = run.workflow.partition(":")[0]
+    named = given.definition and given.definition.value is given
+    if not named or run.workflow not in (PROGRAM + given.name, f"task:{given.name}"):
+        raise OncewardError(
+            "agent.invalid",
+            f"Run {run.id} is of {run.workflow}, and {given!r:.80} cannot stand in for that. "
+            "Give an Agent of the same name, defined outside any workflow.",
+        )
+    return (AgentProgram if family == "agent" else TaskProgram)(run.workflow, given)
+
+
 def _find(run: RunRow) -> AgentProgram | None:
-    agent = LOADED.get(run.workflow.removeprefix(PROGRAM))
+    agent = find_agent(run.workflow.removeprefix(PROGRAM), mark_in(run.extra))
     return AgentProgram(run.workflow, agent) if agent else None
 
 

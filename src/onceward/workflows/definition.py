@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 from collections.abc import Awaitable, Callable
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
+from onceward.agents.captured import Holder
+from onceward.agents.registry import Definition, file_of, is_top, maker
 from onceward.errors import OncewardError
 from onceward.journal.calls import in_workflow
 from onceward.journal.fingerprint import Fingerprint
@@ -21,7 +22,7 @@ T = TypeVar("T")
 Body = Callable[Concatenate[Context, P], Awaitable[T]]
 
 
-class Workflow(Program[T], Generic[P, T]):
+class Workflow(Program[T], Holder, Generic[P, T]):
     """Calling it binds and validates its arguments, and runs nothing."""
 
     def __init__(self, function: Body[P, T], name: str | None = None) -> None:
@@ -39,10 +40,16 @@ class Workflow(Program[T], Generic[P, T]):
         functools.update_wrapper(self, function, updated=())
         self.function, self._fingerprint = function, Fingerprint(function)
         self.signature = Signature(function, self.name, skip=1)
-        file = plain.__code__.co_filename
-        self.file = os.path.realpath(file) if os.path.isfile(file) else ""
+        code = plain.__code__
+        self.file = file_of(code)
         if not in_workflow():
-            register(self)
+            within = code.co_qualname.rpartition(".")[0]
+            call = None if is_top(frame := maker()) and not within else frame
+            self.definition = Definition(self, code, self.file, within, call, self.holds(), {})
+            register(self.definition)
+
+    def holds(self) -> dict[str, Any]:
+        return {self.name: self.function}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Invocation[T]:
         try:

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from msgspec import to_builtins
+
+from onceward.agents.registry import MARK, Definition, Mark, Registry, ambiguity, mark_in
 from onceward.errors import OncewardError
 from onceward.journal.runs import RunRow
 
 T_co = TypeVar("T_co", covariant=True)
+AMBIGUOUS = "workflow.ambiguous"
 
 
 class Program(Generic[T_co]):
@@ -17,6 +21,7 @@ class Program(Generic[T_co]):
     name: str
     """Stored with the run. A worker claims only runs whose program it has."""
     file = ""
+    definition: Definition[Any] | None = None
 
     @property
     def code(self) -> str:
@@ -33,7 +38,7 @@ class Program(Generic[T_co]):
 
     def remember(self, extra: dict[str, Any]) -> dict[str, Any]:
         """A run's `extra`, with what another process needs in order to find this program."""
-        return extra
+        return extra | {MARK: to_builtins(self.definition and self.definition.mark())}
 
     def started(self, run: RunRow) -> None:
         """This process is about to store `run`, the first of its line."""
@@ -89,9 +94,12 @@ class Family(NamedTuple):
 WORKFLOWS: dict[str, dict[str, Program[Any]]] = {}
 """By name and then by file. A new definition in the same file replaces the old."""
 FAMILIES: dict[str, Family] = {}
+_DEFINED: Registry[Program[Any]] = Registry()
 
 
-def register(program: Program[Any]) -> None:
+def register(definition: Definition[Program[Any]]) -> None:
+    program = definition.value
+    _DEFINED.add(program.name, definition)
     files = WORKFLOWS.setdefault(program.name, {})
     files.pop(program.file, None)
     files[program.file] = program
@@ -107,18 +115,33 @@ def loaded(name: str, file: str = "") -> Program[Any] | None:
     return files.get(file) or next(reversed(files.values()), None)
 
 
+def find_workflow(name: str, file: str, mark: Mark | None) -> Program[Any] | None:
+    return _DEFINED.find(name, mark, loaded(name, file))
+
+
 def program_of(run: RunRow) -> Program[Any] | None:
     prefix, colon, _ = run.workflow.partition(":")
     if colon and prefix in FAMILIES:
         return FAMILIES[prefix].find(run)
-    return loaded(run.workflow, run.file)
+    return find_workflow(run.workflow, run.file, mark_in(run.extra))
 
 
 def require_program(run: RunRow) -> Program[Any]:
     program = program_of(run)
     if program is None:
-        raise OncewardError("workflow.not_loaded", _lacking(run))
+        raise refusal(run)
     return program
+
+
+def refusal(run: RunRow) -> OncewardError:
+    """Why this process has no program for a run."""
+    if run.workflow in loaded_names() and (run.extra.get(MARK) or ":" not in run.workflow):
+        remedy = (
+            f"Define the one that run {run.id} started with, or choose one with "
+            "engine.resume(run, workflow=...)."
+        )
+        return OncewardError(AMBIGUOUS, ambiguity(run.workflow, remedy))
+    return OncewardError("workflow.not_loaded", _lacking(run))
 
 
 def _lacking(run: RunRow) -> str:

@@ -8,8 +8,10 @@ from typing import Any
 import msgspec
 
 from onceward.agents import definition, tools
-from onceward.agents.definition import Agent, Prompt
+from onceward.agents.captured import captured, traits_of
+from onceward.agents.definition import Agent, Prompt, find_agent
 from onceward.agents.output import Output
+from onceward.agents.registry import mark_in
 from onceward.journal.keys import identifier
 from onceward.journal.runs import RunRow
 from onceward.models.protocol import Media
@@ -28,9 +30,16 @@ class TaskProgram(Program[Any]):
     def __init__(self, name: str, agent: Agent[Any]) -> None:
         self.name, self._agent = name, agent
         self.model = agent.model
+        if agent.definition and agent.definition.value is agent:
+            self.definition = agent.definition
         self._codec = agent.codec
         functions = (getattr(tool, "function", None) for tool in agent.tools)
         self.file = next((inspect.getfile(f) for f in functions if inspect.isfunction(f)), "")
+
+    def remember(self, extra: dict[str, Any]) -> dict[str, Any]:
+        if self.definition:
+            return super().remember({key: item for key, item in extra.items() if key != "holds"})
+        return extra | _holding(self._agent)
 
     def started(self, run: RunRow) -> None:
         if "agent" in run.arguments:
@@ -49,11 +58,17 @@ def task_invocation(agent: Agent[Any], prompt: Prompt, task: dict[str, Any]) -> 
     """`task` holds the options that belong to this task and not to its agent."""
     arguments = {"prompt": msgspec.to_builtins(prompt), "task": task}
     name = agent.name
-    if definition.LOADED.get(name) is not agent:
+    if not agent.definition or agent.definition.value is not agent:
         arguments["agent"] = _options(agent)
         name = identifier(arguments["agent"])[:8]
         _keep(_VARIANTS, name, agent)
     return Invocation(TaskProgram(f"task:{name}", agent), arguments)
+
+
+def _holding(agent: Agent[Any]) -> dict[str, str]:
+    """What its tools hold, which their names in its options do not show."""
+    data = captured({str(n): tool for n, tool in enumerate(agent.tools)})
+    return {"holds": traits_of(data)} if data else {}
 
 
 def _keep(agents: dict[str, Agent[Any]], key: str, agent: Agent[Any]) -> None:
@@ -85,7 +100,7 @@ def _find(run: RunRow) -> Program[Any] | None:
     name, options = run.workflow.removeprefix("task:"), (run.arguments or {}).get("agent")
     if own := _BY_LINE.get(run.line):
         return TaskProgram(run.workflow, own)
-    agent = _VARIANTS.get(name) if options else definition.LOADED.get(name)
+    agent = _VARIANTS.get(name) if options else find_agent(name, mark_in(run.extra))
     if agent is None and options and all(tool in tools.LOADED for tool in options["tools"]):
         options = {**options, "tools": [tools.LOADED[tool] for tool in options["tools"]]}
         label = options.pop("name")
@@ -93,6 +108,8 @@ def _find(run: RunRow) -> Program[Any] | None:
         agent = Agent("", **options)
         agent.name = label
     if agent and options and any(map(tools.captures, agent.tools)):
+        return None
+    if agent and "holds" in run.extra and run.extra["holds"] != _holding(agent).get("holds"):
         return None
     return TaskProgram(run.workflow, agent) if agent else None
 

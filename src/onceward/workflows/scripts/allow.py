@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from onceward.agents import definition
 from onceward.agents import tools as loaded_tools
-from onceward.agents.definition import Agent
+from onceward.agents.definition import Agent, find_agent
+from onceward.agents.registry import Mark
 from onceward.agents.tools import Tool
 from onceward.errors import OncewardError, suggest
 from onceward.journal.keys import new_id
 from onceward.workflows.definition import Workflow
-from onceward.workflows.programs import loaded
+from onceward.workflows.programs import find_workflow
 
 T = TypeVar("T")
 
@@ -81,7 +81,11 @@ class Allow:
             _MADE_HERE[self._id] = _MADE_HERE.pop(self._id, self)
             if len(_MADE_HERE) > MAX_KEPT:
                 del _MADE_HERE[next(iter(_MADE_HERE))]
-        return {"id": self._id, "files": self._files, **self.describe()}
+        named = {**{f"agent:{n}": a for n, a in self.agents.items()}, **self.workflows}
+        marks = {
+            n: msgspec.to_builtins(x.definition.mark()) for n, x in named.items() if x.definition
+        }
+        return {"id": self._id, "files": self._files, "marks": marks, **self.describe()}
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -97,8 +101,9 @@ class Allow:
         """The very object if this process made it, and otherwise what it has loaded by name."""
         if known := _MADE_HERE.get(data["id"]):
             return known
-        flows = {name: loaded(name, file) for name, file in data["workflows"].items()}
-        agents = {name: definition.LOADED.get(name) for name in data["agents"]}
+        marks = msgspec.convert(data.get("marks", {}), dict[str, Mark])
+        flows = {n: find_workflow(n, file, marks.get(n)) for n, file in data["workflows"].items()}
+        agents = {name: find_agent(name, marks.get(f"agent:{name}")) for name in data["agents"]}
         tools = {name: loaded_tools.LOADED.get(name) for name in data["tools"]}
         lacking = [f"workflow {name}" for name, flow in flows.items() if not flow]
         lacking += [
@@ -115,7 +120,8 @@ class Allow:
             raise OncewardError(
                 "workflow.not_loaded",
                 f"The script was allowed {', '.join(lacking)}, which this process has not loaded, "
-                "or has with more rights. Go on from a process that loads the same definitions.",
+                "or has with more rights or other data. "
+                "Go on from a process that loads the same definitions.",
             )
         found: dict[str, Any] = {"workflows": flows, "agents": agents, "tools": tools}
         allow = cls(
