@@ -26,8 +26,8 @@ class Timing(NamedTuple):
     most_megabytes: float | None = None
 
 
-def peak_megabytes():
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+def peak_megabytes(pid="self"):
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def reply(request):

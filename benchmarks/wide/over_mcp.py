@@ -6,18 +6,18 @@ import os
 import sys
 import time
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import psutil
 
 from benchmarks.wide import flows
 from benchmarks.wide.commands import PROGRAM, in_batches
-from benchmarks.wide.library import Timing, reply, scripted
+from benchmarks.wide.library import Timing, peak_megabytes, reply, scripted
 from benchmarks.wide.probes import median_of, side_by_side, within
 from onceward import Context, Engine, toolsets
 from onceward.testing.scripted import results_of
 
 REPEATS = 5
+LISTED = 50
 
 
 def client_of(program, *words, **environment):
@@ -47,8 +47,7 @@ class Served:
 
     def timing(self, name, seconds, units=1, unit="call"):
         [pid] = [child.pid for child in psutil.Process().children() if "mcp" in child.cmdline()]
-        peak = int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
-        return Timing(f"MCP server: {name} {self.title}", seconds, units, unit, peak / 1024)
+        return Timing(f"MCP server: {name} {self.title}", seconds, units, unit, peak_megabytes(pid))
 
     async def timed(self, tool, arguments, is_right, repeats=REPEATS, *units):
         """`arguments` makes those of each repeat."""
@@ -71,14 +70,14 @@ def gives(output):
 
 
 async def among_runs(url, n, title):
-    """A tenth of the runs are parked. No tool should notice how many there are."""
+    """Enough runs are parked to fill a list. No tool should notice how many there are."""
     async with engine_of_user(url) as engine:
         done = await in_batches(lambda _: engine.run(flows.sequence(3)), n)
-        parked = await in_batches(lambda _: engine.run(flows.gated(0)), n // 10 + REPEATS)
+        parked = await in_batches(lambda _: engine.run(flows.gated(0)), n // 10 + LISTED)
     saved, old = {"name": "sequence", "args": {"n": 3}}, {"run": done[0].id}
     calls = {
-        "list_runs": (lambda _: {}, lambda told: len(told["runs"]) == min(n + len(parked), 50)),
-        "list_gates": (lambda _: {}, lambda told: len(told["gates"]) == min(len(parked), 50)),
+        "list_runs": (lambda _: {}, lambda told: len(told["runs"]) == LISTED),
+        "list_gates": (lambda _: {}, lambda told: len(told["gates"]) == LISTED),
         "read_run": (lambda _: old, gives(3)),
         "preview_resume": (lambda _: old, lambda told: told["reused_calls"] == 3),
         "resume_run": (lambda _: old, gives(3)),
