@@ -1,5 +1,6 @@
 """Definitions that share a name: one tenant's run never executes another's."""
 
+import asyncio
 import gc
 import itertools
 import json
@@ -217,3 +218,38 @@ def test_another_process_takes_only_a_definition_that_captured_the_same(tmp_path
     assert process("resume", "globex") == [refused, "2", refused, "agent.ambiguous"]
     assert process("resume", "acme", "globex") == ["acme3", "3", "acme", "acme"]
     assert process("adopt", "Acme Ltd", "globex") == ["Acme Ltd", "Acme Ltd"]
+
+
+LOOP = """
+from onceward import workflow
+
+for tenant in ("acme", "globex"):
+    @workflow
+    async def flow(ctx, of=tenant):
+        return of + "{}"
+
+    if __name__ == "__main__" and tenant == "acme":
+        from onceward import run_sync
+        print(run_sync(flow()).id)
+"""
+
+
+def test_the_command_resumes_the_right_round_of_a_loop_after_an_edit(tmp_path):
+    def python(*arguments):
+        return subprocess.check_output([sys.executable, *arguments], cwd=tmp_path, text=True)
+
+    (tmp_path / "app.py").write_text(LOOP.format(""))
+    run = python("app.py").strip()
+    (tmp_path / "app.py").write_text(LOOP.format("!"))
+    assert json.loads(python("-m", "onceward", "resume", run, "--json"))["output"] == "acme!"
+
+
+async def test_a_run_that_a_worker_cannot_match_can_still_be_cancelled(engine):
+    run = await engine.run(flow_of("gone")())
+    for number in range(1100):
+        flow_of(number)
+    gc.collect()
+    worker = asyncio.create_task(engine.work())
+    await asyncio.sleep(0.05)
+    assert (await engine.cancel(run)).status == "cancelled"
+    worker.cancel()
