@@ -253,3 +253,40 @@ async def test_a_run_that_a_worker_cannot_match_can_still_be_cancelled(engine):
     await asyncio.sleep(0.05)
     assert (await engine.cancel(run)).status == "cancelled"
     worker.cancel()
+
+
+ORDINARY = """
+import asyncio, collections, itertools, sys
+from pathlib import Path
+from onceward import Agent, Engine, step, workflow
+from onceward.testing import ScriptedModel
+
+async def main(mode):
+    log, counts, numbers, path = [], collections.Counter(), itertools.count(), Path("out").resolve()
+    model, lock = ScriptedModel(lambda request: "ok"), asyncio.Lock()
+    helper, engine = Agent("helper", model=model), Engine("sqlite:///runs.db")
+
+    @step
+    def note() -> None:
+        log.append((counts, next(numbers), path, lock, engine))
+
+    @workflow
+    async def flow(ctx):
+        await note()
+        return (await (await ctx.spawn(helper, "Hi.")).result()).output
+
+    async with engine:
+        if mode == "start":
+            await engine.start(flow())
+        else:
+            await engine.work(until_idle=True)
+            print([run.output for run in await engine.runs()])
+
+asyncio.run(main(sys.argv[1]))
+"""
+
+
+def test_a_second_run_of_a_program_recovers_what_its_main_defined(tmp_path):
+    for mode in ("start", "work"):
+        said = subprocess.check_output([sys.executable, "-c", ORDINARY, mode], cwd=tmp_path)
+    assert said.strip() == b"['ok', 'ok']"

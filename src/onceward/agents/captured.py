@@ -25,6 +25,10 @@ MAX_VALUES = 1000
 MAX_DEPTH = 8
 _SCALARS = (str, bytes, int, float, Decimal, UUID, os.PathLike, enum.Enum)
 _TEXT = (str, UUID, os.PathLike)
+_PLUMBING = (
+    *("onceward.engine", "onceward.models", "onceward.testing", "builtins", "collections"),
+    *("itertools", "asyncio", "threading", "_thread", "queue", "logging"),
+)
 
 
 class Holder:
@@ -45,6 +49,11 @@ class Captured:
             self.hash = digest(self._sketch(value, 0))
         except Exception:  # Looking at a user's object must never fail a definition.
             self.hash, self.unseen = "", [value]
+
+    @property
+    def may_hide(self) -> bool:
+        """Whether it may lead to a tenant's things, as a connection does and a lock does not."""
+        return any(not type(item).__module__.startswith(_PLUMBING) for item in self.unseen)
 
     def is_same(self, other: Captured) -> bool:
         alike = self.hash == other.hash and [*map(id, self.unseen)] == [*map(id, other.unseen)]

@@ -122,7 +122,7 @@ class Definition(Generic[T]):
         if frame:
             own = f"{frame.f_code.co_qualname}." if has_arguments(frame.f_code) else ""
         self.data, self._written = captured(data, not frame, own), captured(written)
-        if frame and any(item.unseen for item in self.data.values()):
+        if frame and any(item.may_hide for item in self.data.values()):
             # What a connection hides, the arguments from which it was opened may show.
             given = inspect.getargvalues(frame)
             self.data |= captured({f"argument {n}": given.locals.get(n) for n in given.args})
