@@ -133,8 +133,8 @@ async def test_two_hundred_runs_share_a_few_statements(store):
 
     statements = await trace(store)
     await asyncio.gather(*(run(f"line{n}") for n in range(200)))
-    # The first run does not wait to see whether it has company.
-    assert len(statements) <= 2 * (6 + 1 + 6)
+    # Alone, each run would take 13.
+    assert len(statements) <= 4 * 13
 
 
 async def test_no_query_scans_or_sorts_a_table(store):

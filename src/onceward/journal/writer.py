@@ -267,7 +267,7 @@ class Writer:
         return True
 
     def _await(self, attempt: Awaitable[None], batch: Batch, items: list[Item], count: int) -> None:
-        future = asyncio.ensure_future(attempt, loop=self._loop)
+        future = attempt if type(attempt) is asyncio.Future else asyncio.ensure_future(attempt)
         self._flight = future, batch, items, count
         future.add_done_callback(self._land, context=self._context)
 

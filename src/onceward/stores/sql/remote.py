@@ -69,7 +69,7 @@ class RemoteStore(SqlStore):
     def __init__(self, url: str) -> None:
         super().__init__(without_password(url))
         self._idle: list[RemoteConnection] = []
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: dict[asyncio.Task[Any], Done] = {}
 
     @abstractmethod
     async def _dial(self) -> RemoteConnection: ...
@@ -101,26 +101,25 @@ class RemoteStore(SqlStore):
                     await self._disconnect()
 
     def _start_write(self, operation: Operation[Any], done: Done) -> None:
-        async def write() -> None:
-            try:
-                async with self._writers:
-                    result = await self._use(operation)
-            except OncewardError as error:
-                report(None, error)
-            else:
-                report(result, None)
+        task = self._loop.create_task(self._perform(operation), context=self._context)
+        self._tasks[task] = done
+        task.add_done_callback(self._interrupted, context=self._context)
 
-        def report(result: Any, error: OncewardError | None) -> None:
-            task.remove_done_callback(interrupted)
-            self._tasks.discard(task)
-            done(result, error)
+    async def _perform(self, operation: Operation[Any]) -> None:
+        result, failure = None, None
+        try:
+            async with self._writers:
+                result = await self._use(operation)
+        except OncewardError as error:
+            failure = error
+        task = asyncio.current_task()
+        assert task
+        task.remove_done_callback(self._interrupted)
+        self._tasks.pop(task)(result, failure)
 
-        def interrupted(_: object) -> None:  # A loop that shuts down cancels every task.
-            report(None, self._trouble("unavailable", "the write was interrupted"))
-
-        task = self._loop.create_task(write())
-        self._tasks.add(task)
-        task.add_done_callback(interrupted)
+    def _interrupted(self, task: asyncio.Task[None]) -> None:
+        """A loop that shuts down cancels every task."""
+        self._tasks.pop(task)(None, self._trouble("unavailable", "the write was interrupted"))
 
     async def _use(self, operation: Operation[T], seconds: float | None = ANSWER_SECONDS) -> T:
         db = self._take()

@@ -32,6 +32,8 @@ from onceward.stores.sql.packing import Packer, stream_key
 Done = Callable[[Any, OncewardError | None], None]
 _Waiting = list[tuple[group.Packed, asyncio.Future[None]]]
 _MAX_GROUP = 1000
+_LARGE_GROUP = 100
+"""More than this many are split, so that one part commits while the other's callers work."""
 _SAFE_ID = re.compile(r"\w[\w.:-]*", re.ASCII)
 _TROUBLES = {
     "full": "is out of space ({}). What was committed is safe. Free some space and resume.",
@@ -131,7 +133,8 @@ class SqlStore(ABC):
 
     def _flush(self) -> None:
         if self._waiting:
-            waiting, self._waiting = self._waiting[:_MAX_GROUP], self._waiting[_MAX_GROUP:]
+            size = min(max(len(self._waiting) // 2, _LARGE_GROUP), _MAX_GROUP)
+            waiting, self._waiting = self._waiting[:size], self._waiting[size:]
             self._commit_group(waiting, [])
         else:
             self._committing = False
@@ -155,17 +158,22 @@ class SqlStore(ABC):
         if error and len(waiting) > 1 and not isinstance(error, Unavailable):
             # The database rejected something, and only the batch at fault should fail.
             half = len(waiting) // 2
-            later += [waiting[half:], waiting[:half]]
-        else:
-            refusals, hint = outcome or ({}, False)
-            for index, (_, committed) in enumerate(waiting):
-                settle(committed, None, error or refusals.get(index))
-            if hint:
-                self._hint()
+            return self._commit_group(waiting[:half], [*later, waiting[half:]])
+        # A large group goes first, so that the database works while these callers do.
+        ahead = not later and len(self._waiting) >= _LARGE_GROUP // 2
+        if ahead:
+            self._flush()
+        refusals, hint = outcome or ({}, False)
+        for index, (_, committed) in enumerate(waiting):
+            settle(committed, None, error or refusals.get(index))
+        if hint:
+            self._hint()
         if later:
             self._commit_group(later.pop(), later)
-        else:
-            self._flush_soon()
+        elif not ahead:
+            # A small one waits the two turns that a woken run takes to bring its next batch.
+            next_turn = self._flush_soon if self._waiting else self._flush
+            self._loop.call_soon(next_turn, context=self._context)
 
     def _write(self, operation: Operation[T]) -> Awaitable[T]:
         self._check_open()
