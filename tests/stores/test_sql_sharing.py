@@ -320,7 +320,7 @@ async def test_a_new_postgres_finds_rows_through_the_index_that_suits(postgres_u
         await queries.get(db, SCOPE, "run", "a")
         await queries.apply(db, queries.Change("delete", schema.ROWS, keys))
         stale = Batch(SCOPE, [Put(Row("run", "a", b"1", 1))])
-        assert await store._guesser.commit(db, Packed(stale, Packer())) is None
+        assert await store._guesser.commit(db, [Packed(stale, Packer())]) is None
 
     async def by_line(db):
         wanted = [Query("run", "line", newest_first=True, limit=1), Query("gate", "line")]

@@ -81,7 +81,7 @@ def _plain_appends(group: Sequence[Packed]) -> tuple[Values, Values] | None:
 
 
 def named(group: Sequence[Packed]) -> tuple[set[LineId], dict[RowId, int | None]]:
-    """The leases that a group touches, and its rows with the revision expected of each."""
+    """The leases that a group touches, and its rows with the revision first expected of each."""
     lines: set[LineId] = set()
     rows: dict[RowId, int | None] = {}
     for packed in group:
@@ -90,9 +90,9 @@ def named(group: Sequence[Packed]) -> tuple[set[LineId], dict[RowId, int | None]
             lines.add((scope, packed.batch.fence[0]))
         for write in packed.batch.writes:
             if isinstance(write, Put):
-                rows[scope, write.row.kind, write.row.key] = write.row.rev
+                rows.setdefault((scope, write.row.kind, write.row.key), write.row.rev)
             elif isinstance(write, Remove):
-                rows[scope, write.kind, write.key] = write.rev
+                rows.setdefault((scope, write.kind, write.key), write.rev)
             elif isinstance(write, (Acquire, Wake)):
                 lines.add((scope, write.line))
     return lines, rows

@@ -1,6 +1,6 @@
-"""A compare-and-set in one PostgreSQL statement, where a transaction takes seven round trips.
+"""Compare-and-sets in one PostgreSQL statement, where a transaction takes seven round trips.
 
-The batch is judged against a guess: its rows stand where it expects them, and its leases are as
+The batches are judged against a guess: their rows stand where expected, and their leases are as
 this process last saw them. The statement locks both, and writes only if the guess holds. A wrong
 guess costs one round trip, and the transaction then gives the verdict.
 """
@@ -8,7 +8,7 @@ guess costs one round trip, and the transaction then gives the verdict.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 
 from onceward.errors import OncewardError
@@ -43,18 +43,19 @@ class Guesser:
         while len(self._leases) > MAX_REMEMBERED:
             self._leases.popitem(last=False)
 
-    async def commit(self, db: Connection, packed: group.Packed) -> group.Outcome | None:
+    async def commit(self, db: Connection, batches: Sequence[group.Packed]) -> group.Outcome | None:
         """`None`, with nothing written, when it takes a transaction."""
-        lines, rows = group.named([packed])
+        lines, rows = group.named(batches)
         state = group.state_of(filter(None, map(self._leases.get, lines)))
         state.rows = {key: Row(*key[1:], b"", rev or 1) for key, rev in rows.items() if rev != 0}
         draft = Draft(state, group.NOW)
         try:
-            draft.write(packed.batch)
+            for packed in batches:
+                draft.write(packed.batch)
         except OncewardError:
             return None
         changes = group.changes(draft, state)
-        if entries := list(chain(*packed.appends)):
+        if entries := [e for packed in batches for e in chain(*packed.appends)]:
             changes.append(group.appending(entries))
         if not _expressible(draft, changes):
             return None
@@ -104,7 +105,7 @@ def _as_seen(x: Lease) -> tuple[str | int, ...]:
 def _expressible(draft: Draft, changes: list[Change]) -> bool:
     for name, new in draft.leases.items():
         old = draft.base.lease(name)
-        # A due time that the batch leaves alone is not known exactly, so it cannot be rewritten.
+        # A due time that a batch leaves alone is not known exactly, so it cannot be rewritten.
         if old and new and old.due_in is not None and new.due_in == old.due_in:
             return False
     dropping = any(isinstance(write, Drop) for _, write in draft.edits)

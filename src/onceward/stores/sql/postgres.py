@@ -137,9 +137,8 @@ class PostgresStore(RemoteStore):
         self._guesser = Guesser(_NOW, _ANNOUNCE_IF)
 
     async def _commit_on(self, db: Connection, packed: list[group.Packed]) -> group.Outcome:
-        # Several batches share a transaction's round trips, and are more often guessed wrong.
-        lone = len(packed) == 1 and not packed[0].only_appends
-        if lone and (outcome := await self._guesser.commit(db, packed[0])):
+        plain = all(batch.only_appends for batch in packed)
+        if not plain and (outcome := await self._guesser.commit(db, packed)):
             return outcome
         return await group.commit(db, packed, self._guesser.remember)
 
