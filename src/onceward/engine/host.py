@@ -253,7 +253,7 @@ class Host:
         if run.stalls < SUSPECT_STALLS or self._suspect is None:
             return True
         rival = self._supervisors.get(self._suspect)
-        return rival is not None and rival.owner.writer.advanced
+        return rival is not None and rival.owner.advanced
 
     async def put_off(self, lease: Lease, run: RunRow, seconds: float, why: str) -> None:
         """Free the lease of a run that this process cannot execute now, and say why."""

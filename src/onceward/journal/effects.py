@@ -122,8 +122,8 @@ class EffectCall(Call):
                 record.edited = self.doubt.edited
             elif decision.arguments and self.arguments != self.arguments | decision.arguments:
                 record.edited = self.arguments | decision.arguments
-        if self.effect != "read":
-            await live.owner.overtake(self.place.branch.path)
+        if self.effect != "read" and (durable := live.owner.overtake(self.place.branch.path)):
+            await durable
         if self.effect == "once":
             await self._intend(live, earlier)
         return await self.execute(live)

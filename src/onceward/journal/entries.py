@@ -28,7 +28,7 @@ class Begin(Struct):
     """A hash of the workflow's code and arguments."""
 
 
-class Record(Struct, omit_defaults=True):
+class Record(Struct, omit_defaults=True, gc=False):
     """How a call came out."""
 
     key: str

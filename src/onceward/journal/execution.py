@@ -46,17 +46,14 @@ class Execution:
         self.unstarted: list[Call] = []
         self.committed: deque[tuple[Call, Record]] = deque()
         self._replayable: list[tuple[Any, Call, Record, Any]] = []
+        self.memo: dict[Any, Any] = {}
+        """State that upper layers keep for the length of this execution."""
         self._scheduled = False
         self._context = contextvars.copy_context()
 
     @cached_property
     def explainer(self) -> Explainer:
         return Explainer(self.ledger)
-
-    @cached_property
-    def memo(self) -> dict[Any, Any]:
-        """State that upper layers keep for the length of this execution."""
-        return {}
 
     def begin(self, body: Callable[[], Awaitable[Any]]) -> None:
         self.main = self.loop.create_task(self._root(body))

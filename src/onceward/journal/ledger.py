@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
@@ -55,8 +55,9 @@ class Ledger:
         """For a key, the position of its last intent."""
         self.records: dict[int, Record] = {}
         self._doubts: dict[tuple[str, int], Intent] = {}
-        entries.reverse()
-        self._load(entries.pop() for _ in range(len(entries)))
+        if entries:
+            entries.reverse()
+            self._load(entries.pop() for _ in range(len(entries)))
 
     def _load(self, entries: Iterable[Entry]) -> None:
         records, intents, sent = self.records, dict[int, Intent](), dict[tuple[str, str], Sent]()
@@ -232,7 +233,7 @@ class Executions:
         self.all: dict[int, Intent] = {}
         """With those since repeated, which an open gate may still show."""
         self._open: set[int] = set()
-        self._per_branch: Counter[tuple[str, str]] = Counter()
+        self._per_branch: defaultdict[tuple[str, str], int] = defaultdict(int)
         self._by_trait: dict[tuple[str, str], list[Intent]] = {}
 
     def add(self, intent: Intent) -> None:

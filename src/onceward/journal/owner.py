@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -81,6 +82,8 @@ class Owner(Execution):
         """From when, on the host loop's clock, a change of usage deserves attention."""
         self.failure: BaseException | None = None
         self.diverged: Failure | None = None
+        self.advanced = False
+        """Whether it has committed a result."""
         self.cancelling = False
         self.draining = False
         """Once set, nothing new starts."""
@@ -93,7 +96,7 @@ class Owner(Execution):
         self._alarms = Alarms(clock)
         self._signal: list[asyncio.Future[None]] = []
         if not ledger.begun:
-            self.writer.defer(Item("begin", dumps(Begin(FORMAT, run.created_at, version))))
+            self.writer.prefix(Item("begin", dumps(Begin(FORMAT, run.created_at, version))))
 
     def replayed(self, call: Call, record: Record, first_use: bool) -> None:
         if first_use:
@@ -220,7 +223,6 @@ class Owner(Execution):
             if not isinstance(error, Exception):
                 failure = RuntimeError(f"{call.name} raised {error!r}")
             live.raised, record.error, live.writes = type(failure), freeze(failure), []
-        LIVE.set(None)  # The task's context would otherwise tie it and `live` in a cycle.
         try:
             record.at = self.clock.now()
             record.seconds = round(record.at - started, 3)
@@ -243,37 +245,39 @@ class Owner(Execution):
             record.lost, record.handled, record.token = True, False, 0
             data = dumps(record)
 
-        def committed(item: Item, conflict: Conflict | None) -> None:
-            self._uncommitted -= 1
-            if conflict:
-                call.live = None
-                self.unstarted.append(call)
-                self.schedule()
-            else:
-                record.seq = item.seq
-                self.committed.append((call, record))
-                if record.usage:
-                    self.usage += record.usage
-                    if self.host.time() > self.report_at:
-                        self.attention.set()
-                if self.observers:
-                    self.emit(record_event("result", self.run.id, record, record.at, str(item.seq)))
-
         self._uncommitted += 1
         self.lives.discard(live)
-        self.writer.submit(Item("result", data, live.writes, committed), not self.lives)
+        del live.task  # Its context holds `live`, and a cycle would wait for the collector.
+        item = Item("result", data, live.writes, partial(self._committed, call, record))
+        self.writer.submit(item, alone=not self.lives)
+
+    def _committed(self, call: Call, record: Record, item: Item, conflict: Conflict | None) -> None:
+        self._uncommitted -= 1
+        if conflict:
+            call.live = None
+            self.unstarted.append(call)
+            return self.schedule()
+        record.seq, self.advanced = item.seq, True
+        self.committed.append((call, record))
+        if record.usage:
+            self.usage += record.usage
+            if self.host.time() > self.report_at:
+                self.attention.set()
+        if self.observers:
+            self.emit(record_event("result", self.run.id, record, record.at, str(item.seq)))
 
     def _go_on(self) -> None:
         """Release what a commit made durable, without waiting for another turn of the loop."""
         if self.committed and self.idle:
             self._context.run(self._drive)
 
-    async def overtake(self, path: str) -> None:
-        """Durably void what an effect in this branch is about to overtake."""
+    def overtake(self, path: str) -> Awaitable[object] | None:
+        """Void what an effect in this branch is about to overtake. It waits for what this gives."""
         if overtaken := self.ledger.overtake(path):
             self._before_effects = self.writer.write("void", dumps(Marked(overtaken)))
         if self._before_effects and not self._before_effects.done():
-            await asyncio.shield(self._before_effects)
+            return asyncio.shield(self._before_effects)
+        return None
 
     async def rest(self, live: Live, until: float | None, wake: asyncio.Future[Any] | None) -> None:
         woken = wake or self.host.create_future()

@@ -165,13 +165,15 @@ class Writer:
         # Not a live call's context, which a cancelled timer would keep alive with its whole run.
         self._context = contextvars.Context()
         self.closed = False
-        self.advanced = False
-        """Whether it has committed a result."""
 
     def submit(self, item: Item, alone: bool = False) -> None:
         """Unless `alone`, it waits for one turn of the loop, in which others may join it."""
         self._queue.append(item)
         self._start(alone)
+
+    def prefix(self, item: Item) -> None:
+        """Write it only when something else is written, and before that."""
+        self._queue.append(item)
 
     def defer(self, item: Item) -> Item:
         """Write it soon, and before anything submitted later, at no commit of its own."""
@@ -281,7 +283,6 @@ class Writer:
             return
         if error is None:
             self._last += count
-            self.advanced = self.advanced or any(item.kind == "result" for item in items)
         elif isinstance(error, Unavailable):
             return self._await(commit(self._store, batch, None, sent=True), batch, items, count)
         elif not isinstance(error, Conflict):
@@ -309,14 +310,14 @@ async def _refused(error: Exception) -> None:
 
 
 def _fit_together(items: list[Item]) -> bool:
-    rows = [
-        (write.row.kind, write.row.key) if isinstance(write, Put) else (write.kind, write.key)
-        for item in items
-        for write in item.writes
-        if isinstance(write, Put | Remove)
-    ]
-    return (
-        len(rows) == len(set(rows))
-        and sum(len(item.data) for item in items) <= MAX_BATCH_BYTES
-        and not any(item.last for item in items[:-1])
-    )
+    size, rows = 0, []
+    for item in items:
+        if item.last and item is not items[-1]:
+            return False
+        size += len(item.data)
+        for write in item.writes:
+            if isinstance(write, Put):
+                rows.append((write.row.kind, write.row.key))
+            elif isinstance(write, Remove):
+                rows.append((write.kind, write.key))
+    return size <= MAX_BATCH_BYTES and len(rows) == len(set(rows))

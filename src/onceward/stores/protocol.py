@@ -86,7 +86,7 @@ class Snapshot(Struct, frozen=True):
     """For each query, what `find` would give."""
 
 
-class Append(Struct, frozen=True):
+class Append(Struct, frozen=True, gc=False):
     stream: str
     entries: Sequence[Entry]
 
@@ -99,13 +99,13 @@ class Drop(Struct, frozen=True):
     keep: frozenset[int] = frozenset()
 
 
-class Put(Struct, frozen=True):
+class Put(Struct, frozen=True, gc=False):
     """Store `row` at revision `row.rev + 1`. Conflicts unless it stands at `row.rev`."""
 
     row: Row
 
 
-class Remove(Struct, frozen=True):
+class Remove(Struct, frozen=True, gc=False):
     """Delete a row. Conflicts unless it stands at `rev`; with `None`, never conflicts."""
 
     kind: str
@@ -113,7 +113,7 @@ class Remove(Struct, frozen=True):
     rev: int | None = None
 
 
-class Acquire(Struct, frozen=True):
+class Acquire(Struct, frozen=True, gc=False):
     """Take a lease for `ttl` seconds, creating it if need be, at epoch `epoch + 1`.
 
     Conflicts unless it stands at `epoch` (a missing lease stands at 0) and is free, expired or
@@ -129,7 +129,7 @@ class Acquire(Struct, frozen=True):
     steal: bool = False
 
 
-class Release(Struct, frozen=True):
+class Release(Struct, frozen=True, gc=False):
     """Free the batch's fenced lease; it is due in `due_in`, or never.
 
     Conflicts if `signals` is given and is not the stored count, so that no wake-up is lost.
@@ -139,7 +139,7 @@ class Release(Struct, frozen=True):
     signals: int | None = None
 
 
-class Wake(Struct, frozen=True):
+class Wake(Struct, frozen=True, gc=False):
     """Raise a lease's signals and, if it is free, make it due now.
 
     A missing lease is created, free at epoch 0, when `topic` is given; otherwise nothing happens.
@@ -156,7 +156,7 @@ class Forget(Struct, frozen=True):
 Write = Append | Drop | Put | Remove | Acquire | Release | Wake | Forget
 
 
-class Batch(Struct, frozen=True):
+class Batch(Struct, frozen=True, gc=False):
     """Writes that happen in order, all or none. No row is written twice in one batch."""
 
     scope: str
