@@ -324,3 +324,17 @@ async def test_a_named_agent_moves_with_its_scope_and_keeps_its_history(site):
     await target.agents.settle()
     said = [message.parts[-1].text for message in world.model.requests[-1].messages]
     assert said[:2] == ["first", "<first>"] and "second" in said[2]
+
+
+async def test_a_brief_list_of_runs_reads_no_large_value(monkeypatch):
+    @workflow
+    async def repeat(ctx, text: str) -> str:
+        return text * 2
+
+    async with Engine("memory:") as engine:
+        for text in ("small", "x" * 100_000):
+            await engine.run(repeat(text))
+        assert [len(run.output) for run in await engine.runs()] == [200_000, 10]
+        monkeypatch.setattr(engine.store, "load", None)
+        listed = [(run.output, run.arguments) for run in await engine.runs(brief=True)]
+    assert listed == [(None, {}), (None, {"text": "small"})]

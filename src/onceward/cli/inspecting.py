@@ -29,7 +29,12 @@ async def runs(
     wanted: Any = status and status.lower()
     async with session.engine(read_only=True) as engine:
         found = await engine.runs(
-            status=wanted, workflow=workflow, before=before, limit=limit + 1, raw=True
+            status=wanted,
+            workflow=workflow,
+            before=before,
+            limit=limit + 1,
+            raw=True,
+            brief=not session.out.as_json,
         )
     shown = found[:limit]
     header = ("RUN", "WORKFLOW", "STATUS", "STARTED", "REQUESTS", "COST", "NOTE")

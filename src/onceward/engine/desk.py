@@ -65,8 +65,12 @@ class Desk:
         before: RunRef | None = None,
         limit: int | None = 100,
         raw: bool = False,
+        brief: bool = False,
     ) -> list[Run[Any]]:
-        """Runs, newest first. For the next page, pass the last one as `before`."""
+        """Runs, newest first. For the next page, pass the last one as `before`.
+
+        `brief` leaves out every output, and arguments that take over 32 KiB.
+        """
         if status is not None and status not in STATUSES:
             raise OncewardError(
                 "run.invalid", f"There is no status {status!r}.{suggest(status, STATUSES)}"
@@ -76,8 +80,11 @@ class Desk:
         query = Query(RUN, line, status, workflow, newest_first=True, past=past, limit=limit)
         rows = [run_of(row) for row in await self.store.find(self.scope, query)]
         for row in rows:
-            await row.fill(self.store, self.scope)
-        return await views(self.store, self.scope, rows, raw=raw)
+            if brief:
+                row.output = None
+            else:
+                await row.fill(self.store, self.scope)
+        return await views(self.store, self.scope, rows, raw=raw or brief)
 
     async def events(
         self, run: RunRef, after: str = "", *, follow: bool = True

@@ -23,7 +23,7 @@ class _Sparse(Event, frozen=True, kw_only=True, omit_defaults=True, gc=False):
 
 def brief_run(run: Run[Any]) -> Run[Any]:
     arguments = {k: v if len(dumps(v)) <= ARGUMENT_BYTES else "…" for k, v in run.arguments.items()}
-    return replace(run, output=None, arguments=arguments)
+    return replace(run, arguments=arguments)
 
 
 def brief_event(event: Event) -> Event:

@@ -99,7 +99,13 @@ async def list_runs(
 ) -> list[Run[Any]]:
     """Runs, newest first. For the next page, pass the last one's id as `before`."""
     runs = await engine.runs(
-        status=status, workflow=workflow, line=line, before=before, limit=limit, raw=True
+        status=status,
+        workflow=workflow,
+        line=line,
+        before=before,
+        limit=limit,
+        raw=True,
+        brief=brief,
     )
     return [brief_run(run) for run in runs] if brief else runs
 
