@@ -15,6 +15,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
 
+import psutil
+
 from benchmarks import harness
 from benchmarks.speed import chart, report
 from benchmarks.speed.plan import STORES, SYNCS, WORKLOADS, jobs
@@ -28,7 +30,7 @@ def parse(argv):
     add = parser.add_argument
     for name, choices in (("workloads", WORKLOADS), ("stores", STORES), ("sync", SYNCS)):
         add(f"--{name}", nargs="+", choices=choices, default=list(choices))
-    add("--repeats", type=int, default=3)
+    add("--repeats", type=int, default=5)
     add("--scale", type=float, default=1, help="multiplies every size")
     add("--all", action="store_true", help="add the peers and variants that were never the best")
     add("--no-peers", action="store_true", help="measure Onceward alone")
@@ -84,6 +86,7 @@ def run(options, results, stack):
             servers[sync]["postgres"] = start_postgres(stack, environment)
     postgres = servers[options.sync[0]].get("postgres")
     results.add({"machine": harness.describe_machine(peers, postgres)})
+    before = psutil.cpu_times()
     selection = options.sync, options.stores, options.workloads
     for repeat in range(options.repeats):
         for job in jobs(*selection, peers=bool(peers), everyone=options.all):
@@ -93,6 +96,7 @@ def run(options, results, stack):
             if job.workload == "cold" and repeat == 0:
                 measure(*setting)  # Byte-compiles every dependency that it imports.
             results.add(job._asdict() | {"n": n} | measure(*setting))
+    results.add({"machine": harness.describe_steal(before)})
 
 
 def main(argv=None):

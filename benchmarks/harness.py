@@ -146,6 +146,14 @@ def describe_machine(peers_python=None, postgres=None):
     return f"Hardware: {hardware}.\n\nVersions: {', '.join(versions)}."
 
 
+def describe_steal(before):
+    """How long a virtual machine's cores were kept waiting by its host since `before`."""
+    now = psutil.cpu_times()
+    stolen = getattr(now, "steal", 0) - getattr(before, "steal", 0)
+    worked = now.user + now.system - before.user - before.system
+    return f"Steal time: {stolen / max(worked, 0.01):.1%} of the processor time used."
+
+
 class Results:
     """Rows of one run of a suite, saved as JSON lines as they come."""
 

@@ -21,7 +21,7 @@ text { font: 13px system-ui, sans-serif; fill: #1f2328 }
 def draw(comparisons):
     """One bar per workload and store, from parity, for the first kind of sync that was measured."""
     sync = comparisons[0].sync
-    lines = [line for line in comparisons if line.sync == sync]
+    lines = [line for line in comparisons if line.sync == sync and line.target]
     values = [1, 2, *(value for line in lines for value in (line.ratio, line.target))]
     low, high = math.floor(math.log2(min(values))), math.ceil(math.log2(max(values)))
 

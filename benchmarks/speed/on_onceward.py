@@ -1,4 +1,8 @@
-"""Onceward with its default settings. The variant is the effect of the step and of the tool."""
+"""Onceward with its default settings.
+
+idempotent, once   the effect of the step and of the tool
+apart              a decision is stored by one call, and its run recovered by another
+"""
 
 import asyncio
 
@@ -23,7 +27,8 @@ def scripted_model():
 
 class Runner(Subject):
     async def open(self, agentic):
-        work = (tool if agentic else step)(effect=self.variant)(lookup)
+        effect = "once" if self.variant == "once" else "idempotent"
+        work = (tool if agentic else step)(effect=effect)(lookup)
 
         @workflow
         async def sequence(ctx: Context, count: int) -> int:
@@ -71,8 +76,10 @@ class Runner(Subject):
         return await self.run("approval", index, "parked")
 
     async def decide(self, run):
-        run = await self.engine.recover(run, answer={run.gates[0].id: "yes"})
-        assert run.output == "yes"
+        answers = {run.gates[0].id: "yes"}
+        if self.variant == "apart":
+            await self.engine.answer(*answers.popitem())
+        assert (await self.engine.recover(run, answer=answers)).output == "yes"
 
     async def converse(self, turns):
         await self.run("converse", turns)

@@ -29,6 +29,8 @@ class Workload(NamedTuple):
     once: bool = False
     """Whether `once` steps are measured too."""
     target_without_durability: float | None = None
+    apart: str = ""
+    """The title of a slower way to do the same, which has no target."""
 
     def ratio(self, ours, theirs):
         return ours / theirs if self.unit == "steps/s" else theirs / ours
@@ -110,6 +112,7 @@ WORKLOADS = {
         "ms",
         {"sqlite": 1, "postgres": 1},
         {"sqlite": "langgraph | dbos:polling", "postgres": "langgraph absurd | dbos"},
+        apart="The same, as `answer` and then `recover`",
     ),
 }
 
@@ -132,6 +135,7 @@ def jobs(syncs, stores, workloads, *, peers=True, everyone=False):
                     continue
                 usual, _, others = workload.peers[store].partition("|")
                 entrants = ["onceward:idempotent"] + ["onceward:once"] * workload.once
+                entrants += ["onceward:apart"] * bool(workload.apart)
                 if peers and everyone:
                     entrants += f"{usual} {others}".split()
                 elif peers:

@@ -14,7 +14,9 @@ NOTES = """\
 - The best peer is whichever variant had the best median, tuned ones included.
 - LangGraph's functional API saves results in the background, even with `durability="sync"`. Its \
 `graph` variant is the one of equal durability, and the faster of the two counts.
-- LangGraph also saves a decision in the background. Onceward commits it before the run goes on.
+- A decision is one call that also continues the run: LangGraph's `Command(resume=...)`, and \
+`recover(run, answer=...)`. LangGraph saves it in the background. Onceward commits the decision and \
+then its record before the run goes on.
 - Absurd's replay compares no inputs. Onceward's checks each call's arguments, history and code.
 - Onceward compresses what it stores. The texts are made-up words with the frequencies of prose.
 - A cold start is byte-compiled, creates its store, and leaves out shutting down.
@@ -51,17 +53,17 @@ def compare(rows):
     medians = {job: median(values) for job, values in samples(rows).items()}
     sizes = {row["workload"]: row["n"] for row in rows if "n" in row}
     for job, ours in medians.items():
-        if job.variant != "idempotent":
+        if job.variant not in ("idempotent", "apart"):
             continue
-        workload = WORKLOADS[job.workload]
-        title = workload.title.format(n=sizes[job.workload])
+        workload, apart = WORKLOADS[job.workload], job.variant == "apart"
+        title = workload.apart if apart else workload.title.format(n=sizes[job.workload])
         once = medians.get(job._replace(variant="once"))
         alone = Comparison(job.sync, job.store, title, workload.unit, ours, once)
         peers = [other for other in medians if other[:3] == job[:3] and other.subject != "onceward"]
         if not peers:
             yield alone
         for bare, label, target in (
-            (False, title, workload.targets[job.store]),
+            (False, title, None if apart else workload.targets[job.store]),
             (True, "The same, against no durability", workload.target_without_durability),
         ):
             ratios = {
@@ -84,8 +86,10 @@ def _cells(line):
     ours = [line.title, f"{figure(line.ours)} {line.unit}", figure(line.once) if line.once else ""]
     if line.peer is None:
         return [*ours, "not run", "", "", ""]
-    verdict = "met" if line.ratio >= line.target else "**missed**"
     theirs = f"{line.peer} {figure(line.theirs)}"
+    if line.target is None:
+        return [*ours, theirs, times(line.ratio), "", ""]
+    verdict = "met" if line.ratio >= line.target else "**missed**"
     return [*ours, theirs, times(line.ratio), times(line.target), verdict]
 
 
