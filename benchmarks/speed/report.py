@@ -15,8 +15,8 @@ NOTES = """\
 - LangGraph's functional API saves results in the background, even with `durability="sync"`. Its \
 `graph` variant is the one of equal durability, and the faster of the two counts.
 - A decision is one call that also continues the run: LangGraph's `Command(resume=...)`, and \
-`recover(run, answer=...)`. LangGraph saves it in the background. Onceward commits the decision \
-and then its record before the run goes on.
+`recover(run, answer=...)`. LangGraph saves it in the background. Onceward commits it before \
+the run goes on.
 - Absurd's replay compares no inputs. Onceward's checks each call's arguments, history and code.
 - Onceward compresses what it stores. The texts are made-up words with the frequencies of prose.
 - A cold start is byte-compiled, creates its store, and leaves out shutting down.

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from onceward import Engine, OncewardError, step, workflow
+from onceward.testing import MemoryStore
 from tests.support.fleet import Unreliable
 
 paid = []
@@ -90,3 +91,36 @@ async def test_a_decision_whose_acknowledgement_is_lost_counts_once(engine):
     store.loses_ack = lambda batch: not store.faults
     done = await engine.recover(run, approve=[approval], answer={question.id: 3})
     assert (done.output, paid, store.faults) == ([3, 5], [5], 1)
+
+
+seen = []
+
+
+@step(effect="idempotent")
+async def publish(word: str) -> None:
+    seen.append(f"published {word}")
+
+
+@workflow
+async def announce(ctx, rival: bool) -> None:
+    word = await asyncio.wait_for(ctx.ask("Which word?"), 3600 if rival else None)
+    seen.append(word)
+    await publish(word)
+
+
+@pytest.mark.parametrize(("rival", "early"), [(False, ["go"]), (True, [])])
+async def test_an_answer_whose_record_is_lost_has_had_no_effect_and_won_no_race(rival, early):
+    def is_record(batch):
+        entries = (entry for write in batch.writes for entry in getattr(write, "entries", ()))
+        return any(entry.kind == "result" for entry in entries)
+
+    seen.clear()
+    store = Unreliable(MemoryStore())
+    async with Engine(store, append_timeout=0.2) as engine:
+        run = await engine.run(announce(rival))
+        store.hangs = is_record
+        run = await engine.recover(run, answer={run.gates[0].id: "go"})
+        assert (run.error.code, seen) == ("workflow.journal_append_timeout", early)
+        store.hangs = lambda batch: False
+        assert (await engine.resume(run)).status == "completed"
+    assert seen == [*early, "go", "published go"]

@@ -71,7 +71,9 @@ class Oracle:
         self.violations = []
         self.executions = {}
         self.recorded = set()
-        """The stamps that the store holds."""
+        """The stamps that the store's journal holds."""
+        self.decided = set()
+        """The stamps that the store's gates hold."""
         self.run = 0
         self.rechecked = self.retried = 0
         """The latest runs that had to read again, and to retry failures."""
@@ -169,7 +171,7 @@ class Oracle:
         """The workflow gets `stamp` as the result, or the failure, of `caller`."""
         execution, twice = self.executions[stamp], stamp in current.received
         current.received.add(stamp)
-        if stamp not in self.recorded:
+        if stamp not in self.recorded and not (caller.kind == "ask" and stamp in self.decided):
             self.fail("not durable", f"{caller.text} saw {stamp} before the store had it")
         if execution.vouched and caller.kind != "ask":
             return

@@ -8,7 +8,7 @@ from random import Random
 from onceward import Engine, OncewardError
 from onceward.models.config import Config
 from onceward.stores.memory import MemoryStore
-from onceward.stores.protocol import Append, LeaseLost, Unavailable
+from onceward.stores.protocol import Append, LeaseLost, Put, Unavailable
 from onceward.testing import ScriptedModel
 from tests.simulation.interpreter import PROCESS, reply, simulated
 from tests.simulation.oracle import STAMP, Oracle, Violation
@@ -53,6 +53,8 @@ class Process:
             for write in batch.writes:
                 for entry in write.entries if isinstance(write, Append) else ():
                     world.oracle.recorded.update(STAMP.findall(entry.data.decode()))
+                if isinstance(write, Put) and write.row.state == "decided":
+                    world.oracle.decided.update(STAMP.findall(write.row.data.decode()))
             await world.pause()
         self.dead |= fault == "crash after a write"
         if self.dead:

@@ -104,6 +104,8 @@ class Call:
     """A hash of everything that defines the call."""
     arguments: Any = None
     """JSON data that shows the call to a person, and names what changed after an edit."""
+    stands_in_gate = False
+    """Whether its value is just that of a gate's decision, which is durable already."""
     # Set by the journal.
     key: str
     history: int

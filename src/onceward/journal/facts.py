@@ -47,6 +47,7 @@ class Draw(Fact):
 class Question(Call):
     kind = "question"
     name = "ask"
+    stands_in_gate = True
 
     def __init__(self, question: str, answer: Codec, timeout: float | None) -> None:
         self.arguments = {"question": question}

@@ -109,7 +109,7 @@ class Owner(Execution):
             self.emit(record_event("reused", self.run.id, record, self.clock.now()))
 
     def released(self, record: Record) -> None:
-        self._after = record.seq
+        self._after = record.seq or self._after
 
     def expired(self, seq: int) -> None:
         self.writer.defer(Item("expired", dumps(Marked([seq]))))
@@ -245,11 +245,23 @@ class Owner(Execution):
             record.lost, record.handled, record.token = True, False, 0
             data = dumps(record)
 
-        self._uncommitted += 1
         self.lives.discard(live)
         del live.task  # Its context holds `live`, and a cycle would wait for the collector.
         item = Item("result", data, live.writes, partial(self._committed, call, record))
-        self.writer.submit(item, alone=not self.lives)
+        early = call.stands_in_gate and not record.error and self._is_unrivalled()
+        self._uncommitted += 1
+        if early:
+            # The gate holds the value, and there is no race whose winner the record must fix.
+            record.taken = True
+            self.committed.append((call, record))
+            self.schedule()
+            self.writer.submit(item)
+            self._before_effects = self.writer.write()
+        else:
+            self.writer.submit(item, alone=not self.lives)
+
+    def _is_unrivalled(self) -> bool:
+        return not (self.lives or self.committed or self.unstarted) and self.quiet
 
     def _committed(self, call: Call, record: Record, item: Item, conflict: Conflict | None) -> None:
         self._uncommitted -= 1
@@ -258,7 +270,10 @@ class Owner(Execution):
             self.unstarted.append(call)
             return self.schedule()
         record.seq, self.advanced = item.seq, True
-        self.committed.append((call, record))
+        if record.taken:
+            self.schedule()
+        else:
+            self.committed.append((call, record))
         if record.usage:
             self.usage += record.usage
             if self.host.time() > self.report_at:
