@@ -11,16 +11,8 @@ from msgspec import Struct
 
 from onceward.agents.budget import check_budget
 from onceward.agents.captured import Holder
-from onceward.agents.registry import (
-    Definition,
-    Mark,
-    Registry,
-    file_of,
-    has_arguments,
-    is_top,
-    maker,
-    target,
-)
+from onceward.agents.registry import Definition, Mark, Registry
+from onceward.agents.sites import file_of, has_arguments, is_top, maker, target
 from onceward.agents.tools import Toolset, Usable
 from onceward.errors import OncewardError, suggest
 from onceward.journal.calls import in_workflow
@@ -87,7 +79,7 @@ class Agent(Holder, Generic[T_co]):
             self._define(maker())
 
     def _define(self, frame: FrameType) -> None:
-        code, data, top = frame.f_code, self.holds(), is_top(frame)
+        code, data, top = frame.f_code, self.holds(), is_top(frame.f_code)
         written = {name: vars(self).get(name) for name in ("output", "settings", "budget", *_LEAST)}
         if not (top or has_arguments(code)):
             # With no argument to choose by, text that stands in the source is part of it.
@@ -96,9 +88,8 @@ class Agent(Holder, Generic[T_co]):
                 if any(data[name] is item for item in source):
                     written[name] = data.pop(name)
         within = f"{'' if top else code.co_qualname} {target(code, frame.f_lasti)}"
-        call = None if top else frame
-        self.definition = Definition(self, code, file_of(code), within, call, data, written)
-        AGENTS.add(self.name, self.definition)
+        self.definition = Definition(self, code, file_of(code), within, frame, top, data, written)
+        AGENTS.add(self.name, self.definition, frame)
         LOADED[self.name] = made_with(frame)[self.name] = self
 
     def holds(self) -> dict[str, Any]:

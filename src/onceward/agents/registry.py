@@ -3,16 +3,13 @@
 A run stores a mark of the definition that it started with. The process that made that definition
 finds it again, or its edit. Any other process takes one only if it captured the same data, or if
 both are *fixed*: made once by their source, so that a difference between them is an edit.
+An owner who names the run gets a little more: see `successor` and `heir`.
 """
 
 from __future__ import annotations
 
-import dis
-import functools
-import inspect
 import itertools
 import os
-import sys
 from collections import OrderedDict
 from collections.abc import Mapping
 from types import CodeType, FrameType
@@ -23,6 +20,15 @@ import msgspec
 from msgspec import Struct
 
 from onceward.agents.captured import Captured, captured, traits_of
+from onceward.agents.sites import (
+    Site,
+    arguments_of,
+    has_arguments,
+    is_startup,
+    is_top,
+    rebinds,
+    target,
+)
 from onceward.journal.keys import digest, new_id
 
 T = TypeVar("T")
@@ -31,6 +37,8 @@ MARK = "definition"
 MAX_KEPT = 1000
 _IMPORT = new_id()[:8]
 _ticks = itertools.count(1)
+ADOPTED: set[str] = set()
+"""The processes whose definitions have heirs here, because an owner went on with such a run."""
 
 
 class Mark(Struct, frozen=True, array_like=True):
@@ -46,6 +54,8 @@ class Mark(Struct, frozen=True, array_like=True):
     """The same without the folder, which a deploy may change."""
     alone: bool
     """Whether its name had no other home."""
+    sole: bool = False
+    """Whether its program made it on starting, and no other of that name."""
 
 
 def mark_in(extra: Mapping[str, Any]) -> Mark | None:
@@ -56,52 +66,10 @@ def _process() -> str:
     return f"{_IMPORT}{os.getpid():x}"
 
 
-def maker() -> FrameType:
-    """The frame of the user's code that is making a definition."""
-    frame = sys._getframe(2)
-    inner = ("onceward.workflows.definition", "typing")
-    while frame.f_back and frame.f_globals.get("__name__") in inner:
-        frame = frame.f_back
-    return frame
-
-
-def is_top(frame: FrameType) -> bool:
-    return not frame.f_code.co_flags & inspect.CO_OPTIMIZED
-
-
-def has_arguments(code: CodeType) -> bool:
-    starred = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-    return bool(code.co_argcount or code.co_kwonlyargcount or starred)
-
-
-@functools.lru_cache(maxsize=256)
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-
-
-@functools.lru_cache(maxsize=1024)
-def target(code: CodeType, offset: int) -> str:
-    """The variable, key or attribute to which the call at `offset` is assigned, if any."""
-    names = []
-    for step in itertools.dropwhile(lambda step: step.offset <= offset, _instructions(code)):
-        names.append(
-            str(step.argval[0] if type(step.argval) is tuple and step.argval else step.argval)
-        )
-        if step.opname.startswith("STORE_"):
-            return ".".join(names)
-        if not step.opname.startswith("LOAD_"):
-            break
-    return ""
-
-
-def file_of(code: CodeType) -> str:
-    return os.path.realpath(code.co_filename) if os.path.isfile(code.co_filename) else ""
-
-
 class Definition(Generic[T]):
     """`code` is the source that made `value`, and `within` the function and variable that have it.
 
-    `frame` is the call that made it, unless the top of a file did. `data` is what it holds.
+    `frame` is making it. With `top` it stands at the top of a file. `data` is what it holds.
     `written` is what it holds that may as well be part of the source.
     """
 
@@ -111,23 +79,28 @@ class Definition(Generic[T]):
         code: CodeType,
         file: str,
         within: str,
-        frame: FrameType | None,
+        frame: FrameType,
+        top: bool,
         data: Mapping[str, Any],
         written: Mapping[str, Any],
     ) -> None:
         self.value, self.code = value, code
         self.process, self.number = _process(), next(_ticks)
         self.home, self.place = (digest(f, within)[:8] for f in (file, os.path.basename(file)))
-        own = None
-        if frame:
-            own = f"{frame.f_code.co_qualname}." if has_arguments(frame.f_code) else ""
-        self.data, self._written = captured(data, not frame, own), captured(written)
-        if frame and any(item.may_hide for item in self.data.values()):
+        self._given = has_arguments(frame.f_code)
+        own = None if top else f"{frame.f_code.co_qualname}." if self._given else ""
+        self.data, self._written = captured(data, top, own), captured(written)
+        if any(item.may_hide for item in self.data.values()):
             # What a connection hides, the arguments from which it was opened may show.
-            given = inspect.getargvalues(frame)
-            self.data |= captured({f"argument {n}": given.locals.get(n) for n in given.args})
+            self.data |= captured(arguments_of(frame))
         self.traits = traits_of(self.data, within if "instructions" in written else "")
-        self._once = not (frame and self.data)
+        self._once = top or not self.data
+        self._startup = is_startup(frame)
+        self._sites = [Site(call.f_code, call.f_lasti) for call in _calls(frame)]
+        self.lineage = self.number
+        """Shared by those that took one another's place in a variable."""
+        self.started = False
+        """Whether a run or a spawned agent began with it."""
         self.varies = False
         """Whether its source has made another of this name, with other data."""
         self.twinned = False
@@ -138,12 +111,23 @@ class Definition(Generic[T]):
     def fixed(self) -> bool:
         return self._once and not self.varies
 
-    def mark(self) -> Mark:
-        """For a run that is starting with it."""
+    @property
+    def sole(self) -> bool:
+        return self._startup and not self.varies and len(self.rivals) == 1
+
+    def mark(self, starting: bool = True) -> Mark:
+        """For a run that is starting with it, or being resumed."""
         _keep(self)
+        self.started |= starting
         traits, home = "" if self.twinned else self.traits, self.home if self.fixed else ""
-        alone = len(self.rivals) == 1
-        return Mark(self.process, self.number, next(_ticks), traits, home, self.place, alone)
+        alone, now = len(self.rivals) == 1, next(_ticks)
+        return Mark(self.process, self.number, now, traits, home, self.place, alone, self.sole)
+
+    def inherit(self, last: Definition[T], frame: FrameType) -> None:
+        """Join the lineage of `last`, if this is about to take its place in a variable."""
+        for call, site, before in zip(_calls(frame), self._sites, last._sites, strict=False):
+            if rebinds(site, before) and call.f_locals.get(target(*site)) is last.value:
+                self.lineage = last.lineage
 
     def equals(self, other: Definition[T]) -> bool:
         pairs = (self.data, other.data), (self._written, other._written)
@@ -152,10 +136,17 @@ class Definition(Generic[T]):
     def edits(self, old: Definition[T]) -> bool:
         if self.code is old.code or self.home != old.home:
             return False
+        if self._given and self.data.keys() - old.data.keys() and self.lineage != old.lineage:
+            return False  # What only this one holds may be another tenant's.
         return (self.fixed and old.fixed) or (not self.twinned and _agree(self.data, old.data))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a deep copy of its value is not the definition
+
+
+def _calls(frame: FrameType) -> list[FrameType]:
+    """The code that makes a definition, and the code that gets it if that is a factory."""
+    return [frame, frame.f_back] if frame.f_back and not is_top(frame.f_code) else [frame]
 
 
 def _agree(one: Mapping[str, Captured], other: Mapping[str, Captured]) -> bool:
@@ -181,9 +172,11 @@ class Registry(Generic[T]):
         self._by_id = WeakValueDictionary[tuple[str, int], Definition[T]]()
         self._by_traits = WeakValueDictionary[tuple[str, str], Definition[T]]()
 
-    def add(self, name: str, new: Definition[T]) -> None:
+    def add(self, name: str, new: Definition[T], frame: FrameType) -> None:
         homes = new.rivals = self._homes.setdefault(name, {})
         last, alike = homes.get(new.home), self._by_traits.get((name, new.traits))
+        if last:
+            new.inherit(last, frame)
         if last and last.code is new.code and (last.varies or not last.equals(new)):
             last.varies = new.varies = True
         rivals = alike and not new.fixed and (alike.code is new.code or alike.home != new.home)
@@ -212,9 +205,27 @@ class Registry(Generic[T]):
             found: Definition[T] | None = self.latest(name, own, mark.since)
         else:
             found = _fixed(homes, mark) or self._alike(name, mark)
+            found = found or (self.heir(name, mark) if mark.process in ADOPTED else None)
         if found:
             _keep(found)
         return found.value if found else None
+
+    def heir(self, name: str, mark: Mark) -> Definition[T] | None:
+        """What this program made on starting, as the run's own did, whatever each captured."""
+        only = next(iter(self._homes.get(name, {}).values()), None)
+        return only if only and only.sole and mark.sole else None
+
+    def successor(self, mark: Mark) -> tuple[Definition[T], bool] | None:
+        """A later definition from the same place that has no runs, and whether it is a rebinding.
+
+        Otherwise nothing tells it from the next tenant's, whose first run is about to start.
+        """
+        own = self._by_id.get((mark.process, mark.number))
+        new = own and own.rivals[own.home]
+        if not own or not new or new.number < mark.since or new.started:
+            return None
+        rebound = new.lineage == own.lineage
+        return (new, rebound) if rebound or not (new.edits(own) or new.equals(own)) else None
 
     def _alike(self, name: str, mark: Mark) -> Definition[T] | None:
         found = self._by_traits.get((name, mark.traits))

@@ -49,7 +49,7 @@ class Desk:
     @property
     def lines(self) -> Lines:
         self.store  # noqa: B018
-        return Lines(self.host, self.scope)
+        return Lines(self.host, self.scope, self.owner)
 
     async def get(self, run: Run[T] | str, *, raw: bool = False) -> Run[T]:
         """A run, by its id or the start of it. With `raw`, its output stays JSON data."""

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from onceward.engine.choosing import choose
 from onceward.engine.host import Host, version_of
 from onceward.engine.presence import offered
 from onceward.engine.standing import Known, Standing, standing_of
@@ -37,14 +38,7 @@ from onceward.stores.protocol import (
     Wake,
     Write,
 )
-from onceward.workflows.programs import (
-    AMBIGUOUS,
-    Invocation,
-    Program,
-    program_of,
-    refusal,
-    require_program,
-)
+from onceward.workflows.programs import AMBIGUOUS, Invocation, Program, program_of, refusal
 
 T = TypeVar("T")
 
@@ -61,8 +55,9 @@ class Revision(Struct, frozen=True):
 
 
 class Lines:
-    def __init__(self, host: Host, scope: str) -> None:
-        self.host, self.scope, self.store = host, scope, host.store
+    def __init__(self, host: Host, scope: str, asker: str | None = None) -> None:
+        """`asker` is the owner who makes these calls, unless the engine makes them itself."""
+        self.host, self.scope, self.store, self.asker = host, scope, host.store, asker
 
     def new_run(
         self,
@@ -183,7 +178,7 @@ class Lines:
             if (seen and not is_available(seen)) or first_seen not in (None, source.id):
                 raise _claimed(source)
             first_seen = source.id
-            program = revision.program or require_program(source)
+            program = revision.program or await choose(self, source, "resume")
             run = self._successor(source, program, revision)
             if source.status == "running":
                 # Its owner died before it could store what it had spent.
@@ -241,7 +236,7 @@ class Lines:
 
     async def preview(self, line: str, revision: Revision) -> Preview:
         host, (source, standing) = self.host, await self._source(line)
-        program = revision.program or require_program(source)
+        program = revision.program or await choose(self, source, "preview")
         run = self._successor(source, program, revision)
         ledger, gates, _ = _checked(standing.known_to(run), revision)
         dry = DryRun(run, ledger, gates, host.clock, version_of(program, run))
@@ -254,7 +249,7 @@ class Lines:
             seen, run = await self.lease(line), await self.head(line)
             if not run or run.status not in UNFINISHED or (seen and not is_available(seen)):
                 return None
-            program = require_program(run)
+            program = await choose(self, run, "recover")
             with contextlib.suppress(Conflict):
                 if run.status == "running":  # its owner died, and the host counts that
                     return await self.take(await self.acquire(seen, run))
@@ -268,7 +263,7 @@ class Lines:
         seen, gates = standing.lease, standing.gates
         free = seen is not None and not seen.holder
         if free and run.status == "parked" and decisions.keys() <= gates.known.keys():
-            program, known = require_program(run), standing.known_to(run)
+            program, known = await choose(self, run, "recover"), standing.known_to(run)
             puts = [gates.decide(*item) for item in decisions.items()]
             with contextlib.suppress(Conflict):
                 lease = await self.acquire(seen, run, lambda: [*puts, *run.put()])

@@ -13,8 +13,8 @@ from onceward.agents.captured import Holder
 from onceward.agents.definition import Agent, made_with, named
 from onceward.agents.loop import run_task
 from onceward.agents.members import AgentInfo, describe
-from onceward.agents.registry import maker
 from onceward.agents.runtime import FRAME, Frame
+from onceward.agents.sites import maker
 from onceward.agents.tools import BadArguments, Usable
 from onceward.errors import OncewardError
 from onceward.journal.calls import here

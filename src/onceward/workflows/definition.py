@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from onceward.agents.captured import Holder
-from onceward.agents.registry import Definition, file_of, is_top, maker
+from onceward.agents.registry import Definition
+from onceward.agents.sites import file_of, is_top, maker
 from onceward.errors import OncewardError
 from onceward.journal.calls import in_workflow
 from onceward.journal.fingerprint import Fingerprint
@@ -43,10 +44,12 @@ class Workflow(Program[T], Holder, Generic[P, T]):
         code = plain.__code__
         self.file = file_of(code)
         if not in_workflow():
-            within = code.co_qualname.rpartition(".")[0]
-            call = None if is_top(frame := maker()) and not within else frame
-            self.definition = Definition(self, code, self.file, within, call, self.holds(), {})
-            register(self.definition)
+            within, frame = code.co_qualname.rpartition(".")[0], maker()
+            top = is_top(frame.f_code) and not within
+            self.definition = Definition(
+                self, code, self.file, within, frame, top, self.holds(), {}
+            )
+            register(self.definition, frame)
 
     def holds(self) -> dict[str, Any]:
         return {self.name: self.function}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import to_builtins
@@ -38,7 +39,8 @@ class Program(Generic[T_co]):
 
     def remember(self, extra: dict[str, Any]) -> dict[str, Any]:
         """A run's `extra`, with what another process needs in order to find this program."""
-        return extra | {MARK: to_builtins(self.definition and self.definition.mark())}
+        mark = self.definition and self.definition.mark(starting=MARK not in extra)
+        return extra | {MARK: to_builtins(mark)}
 
     def started(self, run: RunRow) -> None:
         """This process is about to store `run`, the first of its line."""
@@ -94,12 +96,12 @@ class Family(NamedTuple):
 WORKFLOWS: dict[str, dict[str, Program[Any]]] = {}
 """By name and then by file. A new definition in the same file replaces the old."""
 FAMILIES: dict[str, Family] = {}
-_DEFINED: Registry[Program[Any]] = Registry()
+DEFINED: Registry[Program[Any]] = Registry()
 
 
-def register(definition: Definition[Program[Any]]) -> None:
+def register(definition: Definition[Program[Any]], frame: FrameType) -> None:
     program = definition.value
-    _DEFINED.add(program.name, definition)
+    DEFINED.add(program.name, definition, frame)
     files = WORKFLOWS.setdefault(program.name, {})
     files.pop(program.file, None)
     files[program.file] = program
@@ -116,7 +118,7 @@ def loaded(name: str, file: str = "") -> Program[Any] | None:
 
 
 def find_workflow(name: str, file: str, mark: Mark | None) -> Program[Any] | None:
-    return _DEFINED.find(name, mark, loaded(name, file))
+    return DEFINED.find(name, mark, loaded(name, file))
 
 
 def program_of(run: RunRow) -> Program[Any] | None:
