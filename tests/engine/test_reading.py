@@ -188,3 +188,42 @@ async def test_other_tasks_run_while_a_long_journal_is_read(world):
             seen.append(world.read)
     assert seen[-1] > 2 * reading.SLICE
     assert max(b - a for a, b in pairwise(seen)) <= reading.SLICE
+
+
+async def test_stories_that_grow_after_they_are_first_read_stay_within_the_bound(
+    world, monkeypatch
+):
+    monkeypatch.setattr(reading, "MOST_KEPT", 400)
+    async with world.engine() as engine:
+        runs = [await engine.start(world.crowd(150)) for _ in range(6)]
+        for _ in range(2):
+            for run in runs:
+                await engine.report(run, brief=True)
+            await engine.work(until_idle=True)
+        assert sum(r.story.size for r in reading._kept[engine.host].values()) <= 400 + 150
+
+
+async def test_scopes_that_hold_one_id_never_share_a_story(world):
+    @workflow
+    async def asking(ctx) -> None:
+        ctx.log(await ctx.ask("Who?"))
+
+    async with world.engine() as engine:
+        run = await engine.run(asking())
+        saved = [line async for line in engine.export(run)]
+        for scope in ("acme", "globex"):
+            await (theirs := engine.scoped(scope)).import_(saved)
+            await theirs.recover(run, answer={run.gates[0].id: scope})
+            assert (await page(theirs, run, "", 9))[-1].text == scope
+
+
+async def test_a_cancelled_read_leaves_the_story_whole(world, monkeypatch):
+    monkeypatch.setattr(reading, "SLICE", 30)
+    async with world.engine() as engine:
+        run = await engine.run(world.crowd(100))
+        for turns in range(12):
+            task = asyncio.create_task(engine.report(run, brief=True))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            task.cancel()
+        assert await in_pages(engine, run, 40) == (await engine.report(run)).events

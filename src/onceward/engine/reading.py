@@ -127,13 +127,11 @@ async def reader_of(host: Host, scope: str, run: RunRow) -> Reader:
     reader = kept.get(key)
     if not reader or not await reader.is_current():
         reader = Reader(host.store, scope, run)
-        sizes = {key: other.story.size + _OVERHEAD for key, other in kept.items()}
-        excess = sum(sizes.values()) - MOST_KEPT
-        for oldest in list(sizes)[:-1]:
-            if excess > 0:
-                excess -= sizes[oldest]
-                del kept[oldest]
     kept.pop(key, None)
+    # On every request, since a story grows after it is first kept.
+    excess = sum(other.story.size + _OVERHEAD for other in kept.values()) - MOST_KEPT
+    while excess > 0 and len(kept) > 1:
+        excess -= kept.pop(next(iter(kept))).story.size + _OVERHEAD
     kept[key] = reader
     return reader
 
