@@ -171,3 +171,27 @@ async def test_gc_collects_an_old_notice_and_leaves_an_agents_mail(session):
         assert [row.parent for row in await engine.store.find("default", Query("mail"))] == [
             agent.id
         ]
+
+
+async def test_gc_leaves_a_notice_for_a_run_that_is_parked_between_two_tasks_of_a_session():
+    go, heard = asyncio.Event(), []
+
+    async def slowly(request):
+        if request.tools[0].name == "settle":
+            await go.wait()
+        heard.append(str(request.messages))
+        return reply(request)
+
+    @workflow
+    async def patient(ctx):
+        await ctx.agent(manager, "pay", session="chat")
+        await ctx.ask("Go on?")
+        await ctx.agent(manager, "hi", session="chat")
+
+    async with Engine("memory:", model=ScriptedModel(slowly)) as engine:
+        run = await engine.run(patient())
+        go.set()
+        [agent] = await settled(engine, engine.agents.list())
+        assert (await engine.gc(older_than=0)).notices == 0
+        await engine.recover(run, answer={run.gates[0].id: "yes"})
+    assert agent.run_id in heard[-1]

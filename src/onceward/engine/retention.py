@@ -88,11 +88,16 @@ async def _collect_notices(lines: Lines, cutoff: float, dry_run: bool) -> int:
     async def is_abandoned(id: str) -> bool:
         if await Members(store, scope).get(id):
             return False
-        origin = sessions.origin(id)
-        run = origin and await newest_run(store, scope, origin[0])
-        if run and (run.status not in FINISHED or (run.ended_at or 0) > cutoff):
-            return False
-        return not await sessions.is_held(store, scope, await sessions.fetch(store, scope, id))
+        session, (origin, _) = (
+            await sessions.fetch(store, scope, id),
+            sessions.origin(id) or ("", ""),
+        )
+        # A run that has used the session may come back to it.
+        for line in {origin, session.head.line, session.holder} - {""}:
+            run = await newest_run(store, scope, line)
+            if run and (run.status not in FINISHED or (run.ended_at or 0) > cutoff):
+                return False
+        return True
 
     async for page in pages(store, scope, MAIL):
         old = [row for row in page if row.at <= cutoff]
