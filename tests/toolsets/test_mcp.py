@@ -371,3 +371,29 @@ async def test_calls_share_a_list_of_tools_and_still_find_a_new_one(log):
     async with Engine("memory:") as engine:
         assert (await engine.run(grow())).output == ["unlocked", "found", "found"]
     assert lines(log) == ["list", "list"]
+
+
+async def test_a_call_is_not_refused_by_a_schema_that_the_server_has_since_changed(log):
+    widen = """
+@server.tool()
+def widen() -> str:
+    def unlock(door: str) -> str:
+        return door
+    server.remove_tool("pick")
+    server.tool(name="pick")(unlock)
+    return "done"
+
+@server.tool()
+def pick(door: int) -> str:
+    return "old"
+
+server.run()"""
+    server = MCP([sys.executable, "-c", GROWING.replace("server.run()", widen), log])
+
+    @workflow
+    async def change(ctx) -> str:
+        await server.call("widen")
+        return await server.call("pick", door="front")
+
+    async with Engine("memory:") as engine:
+        assert (await engine.run(change())).output == "front"

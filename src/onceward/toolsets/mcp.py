@@ -111,15 +111,18 @@ class MCP:
 
     async def call(self, tool: str, /, **arguments: Any) -> str:
         """Call a tool from a workflow's body, as a step. An error is raised."""
-        tools = {found.remote: found for found in await self._listed(tool)}
-        if tool not in tools:
-            raise self._unknown(tool, tools)
-        try:
-            values = tools[tool].decode_arguments(arguments)
-        except ValueError as error:
-            raise OncewardError("mcp.invalid", f"{tool} was not run: {error}") from None
-        text: str = await BoundCall(tools[tool], values).run()
-        return text
+        for wanted in (tool, None):  # A list that the run kept may hold an outdated schema.
+            tools = {found.remote: found for found in await self._listed(wanted)}
+            if tool not in tools:
+                raise self._unknown(tool, tools)
+            try:
+                values = tools[tool].decode_arguments(arguments)
+            except ValueError as error:
+                problem = str(error)
+            else:
+                text: str = await BoundCall(tools[tool], values).run()
+                return text
+        raise OncewardError("mcp.invalid", f"{tool} was not run: {problem}")
 
     def _unknown(self, name: str, known: Collection[str]) -> OncewardError:
         hint = suggest(name, known) or f" It has: {', '.join(sorted(known))[:500]}."
