@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 from onceward.errors import OncewardError
 from onceward.stores.protocol import Drop, Lease, Row
@@ -20,14 +21,23 @@ from onceward.stores.sql.schema import LEASES, ROWS
 from onceward.stores.state import Draft, LineId
 
 MAX_REMEMBERED = 2048
-# Without the sum, the revision would admit the partial indexes, which suit no lookup by key.
-_AT_REVISION = Table(ROWS.name, (*ROWS.key, "rev + 0"), (), ("text", "text", "text", "int"))
+# A row that is wanted at revision 0 may stand at any or be missing: it is locked, and not counted.
+# A bare `rev` would also admit the partial indexes, which suit no lookup by key.
+_REVISION, _COUNTED = "CASE WHEN c3 = 0 THEN 0 ELSE rev END", "nullif(c3, 0)"
+_AT_REVISION = Table(ROWS.name, (*ROWS.key, _REVISION), (), ("text", "text", "text", "int"))
 _SEEN = (*LEASES.key, "topic", "epoch", "holder", "run", "signals")
 _SEEN_TYPES = (*LEASES.types[:-1], "int")
 _HOLDS = "(SELECT holds FROM guess)"
 
-_Guard = tuple[Table, Values, int]
-"""Among these keys, exactly this many must be found."""
+
+class _Guard(NamedTuple):
+    """Among these keys, exactly this many must be found."""
+
+    table: Table
+    keys: Values
+    found: int = 0
+    lock: bool = False
+    counted: str = "*"
 
 
 class Guesser:
@@ -60,14 +70,15 @@ class Guesser:
         if not _expressible(draft, changes):
             return None
         seen = sorted(map(_as_seen, state.leases.values()))
-        standing = sorted((*key, rev) for key, rev in rows.items() if rev)
+        standing = sorted((*key, rev or 0) for key, rev in rows.items() if rev != 0)
         # A row that is inserted needs no guard, since a duplicate fails the statement.
         absent = sorted(key for key, rev in rows.items() if rev == 0 and not draft.rows[key])
-        guards: list[_Guard] = [
-            (self._as_seen, seen, len(seen)),
-            (LEASES, sorted(lines - state.leases.keys()), 0),
-            (_AT_REVISION, standing, len(standing)),
-            (ROWS, absent, 0),
+        # What is guessed missing is only looked for: if it is there, its lock would be out of turn.
+        guards = [
+            _Guard(LEASES, sorted(lines - state.leases.keys())),
+            _Guard(ROWS, absent),
+            _Guard(self._as_seen, seen, len(seen), True),
+            _Guard(_AT_REVISION, standing, sum(map(bool, rows.values())), True, _COUNTED),
         ]
         if not await self._write(db, guards, changes, draft.hint):
             return None
@@ -79,8 +90,9 @@ class Guesser:
     ) -> bool:
         args: Args = []
         holds = " AND ".join(
-            f"(SELECT count(*) FROM {db.lookup(args, table, keys, True)}) = {db.bind(args, count)}"
-            for table, keys, count in guards
+            f"(SELECT count({counted}) FROM {db.lookup(args, table, keys, lock)}) "
+            f"= {db.bind(args, found)}"
+            for table, keys, found, lock, counted in guards
             if keys
         )
         writes = [f"{queries.statement(db, args, c, c.rows, _HOLDS)} RETURNING 1" for c in changes]
@@ -107,6 +119,9 @@ def _expressible(draft: Draft, changes: list[Change]) -> bool:
         old = draft.base.lease(name)
         # A due time that a batch leaves alone is not known exactly, so it cannot be rewritten.
         if old and new and old.due_in is not None and new.due_in == old.due_in:
+            return False
+        # A statement that waits for a holder's last write does not see the rows that it made.
+        if old and new and old.holder and new.epoch != old.epoch:
             return False
     dropping = any(isinstance(write, Drop) for _, write in draft.edits)
     return not dropping and all(len(change.chunks()) == 1 for change in changes)
