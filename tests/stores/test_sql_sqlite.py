@@ -12,7 +12,7 @@ from onceward.stores import store_from
 from onceward.stores.protocol import Append, Put, Query, Release, Remove, Row, Unavailable
 from onceward.stores.sql import sqlite
 from onceward.stores.sql.packing import Packer
-from onceward.testing.contract.helpers import SCOPE, commit, entry, positions, take
+from onceward.testing.contract.helpers import PATIENCE, SCOPE, commit, entry, positions, take
 
 
 @pytest.fixture
@@ -81,6 +81,17 @@ async def test_a_failed_write_loses_nothing_and_can_be_retried(store, trouble, c
     await on_writer(store, f"PRAGMA {cure}")
     await commit(store, take(), noise(2))
     assert await positions(store) == [1, 2]
+
+
+async def test_a_crowd_of_writes_that_all_fail_at_once_is_told(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite, "QUICK_SECONDS", 60)
+    store = store_from(tmp_path / "store.db")
+    await store.open()
+    await on_writer(store, "PRAGMA query_only = ON")
+    commits = [commit(store, take(f"line{n}")) for n in range(500)]
+    await asyncio.wait(commits, timeout=PATIENCE)
+    assert {committed.exception().code for committed in commits} == {"store.read_only"}
+    await store.close()
 
 
 async def test_a_file_that_is_no_database_is_left_alone(tmp_path):

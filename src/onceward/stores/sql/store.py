@@ -169,7 +169,8 @@ class SqlStore(ABC):
         if hint:
             self._hint()
         if later:
-            self._commit_group(later.pop(), later)
+            # Not from here: where writes end at once, the stack would grow with every part.
+            self._loop.call_soon(self._commit_group, later.pop(), later, context=self._context)
         elif not ahead:
             # A small one waits the two turns that a woken run takes to bring its next batch.
             next_turn = self._flush_soon if self._waiting else self._flush
