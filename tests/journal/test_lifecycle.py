@@ -90,6 +90,12 @@ async def test_parking_runs_no_cleanup_and_cancelling_a_parked_run_does(world, e
     assert await engine.gates() == [] and world.paid().total() == 2
 
 
+async def test_a_parked_run_with_a_timeout_unwinds_when_cancelled(world, engine):
+    run = await engine.run(stuck_job(world)(at_gate=True), timeout=600)
+    assert (await engine.cancel(run)).status == "cancelled"
+    assert sorted(world.log) == ["write cleanup 0", "write cleanup 1"]
+
+
 async def test_a_run_times_out(world, engine):
     run = await engine.run(stuck_job(world)(), timeout=0.3)
     assert (run.status, run.error.code) == ("failed", "workflow.timeout")

@@ -136,7 +136,8 @@ class Owner(Execution):
         """Cancel the workflow, once it has replayed to where it stood."""
         if not self.cancelling:
             self.cancelling = self._cancel_due = True
-            self.schedule()
+            if hasattr(self, "main"):
+                self.schedule()
 
     def exhausted(self) -> bool:
         self.flush_reused()
@@ -156,7 +157,8 @@ class Owner(Execution):
                     self.explainer.explain(call)
                     call.live = live = Live(self, call)
                     self.lives.add(live)
-                    live.task = self.host.create_task(self._perform(live))
+                    # Not through the loop's task factory, which may run it before it is named.
+                    live.task = asyncio.Task(self._perform(live), loop=self.host)
         return False
 
     def flush_reused(self) -> None:
