@@ -25,7 +25,7 @@ from onceward.engine.following import is_settled
 from onceward.engine.host import Host
 from onceward.engine.lines import Lines, Revision
 from onceward.engine.presence import offered
-from onceward.engine.slots import SLOT, Slot, beside
+from onceward.engine.slots import SLOT, Slot, beside, slot_on
 from onceward.errors import OncewardError, clamp
 from onceward.journal.leases import is_available
 from onceward.journal.runs import RunRow, newest_run
@@ -48,20 +48,19 @@ class LocalCrew(Crew):
         self._again: set[_Errand] = set()
 
     def attend(self, scope: str, line: str) -> None:
-        key = scope, line, SLOT.get()
+        key = scope, line, slot_on(self._host)
         self._again.add(key)
         if key not in self.following:
             # An empty context, so that the line inherits nothing from the task that started it.
-            self.following[key] = asyncio.create_task(
-                self._follow(key), context=contextvars.Context()
-            )
+            # An eager task factory could finish it before it is listed.
+            self.following[key] = asyncio.Task(self._follow(key), context=contextvars.Context())
 
     async def retry(self, scope: str, line: str) -> None:
         run = await newest_run(self._host.store, scope, line)
         if run and run.status == "failed" and program_of(run):
             with contextlib.suppress(OncewardError):  # someone else has just resumed it
                 resuming = Lines(self._host, scope).resume(line, Revision())
-                await asyncio.shield(beside(SLOT.get(), resuming))
+                await asyncio.shield(beside(slot_on(self._host), resuming))
 
     async def ending(self, scope: str, run: RunRow) -> Sequence[Write]:
         store = self._host.store
@@ -281,7 +280,7 @@ class Agents:
                 if line == tried:
                     await asyncio.sleep(pause)
                 else:  # If it is executed here, its end is known with no polling.
-                    errand = self._crew.following[self._scope, line, SLOT.get()]
+                    errand = self._crew.following[self._scope, line, slot_on(self._host)]
                     await asyncio.wait([errand], timeout=LONGEST_PAUSE)
                 tried, pause = line, min(pause * 1.5, LONGEST_PAUSE)
             elif line == await self._members.answering(receipt):

@@ -9,42 +9,60 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from typing import NamedTuple
 
+from onceward.engine.host import Host
 from onceward.journal.runs import RunRow
 
 SLOT: ContextVar[Slot | None] = ContextVar("onceward.slot", default=None)
 """The slot of the run at hand, if a worker is executing it."""
 
 
-class Slot:
-    """`count` tells the worker of a run that it now has. Once `stopping`, it wants no more."""
+class Pool(NamedTuple):
+    """What one worker's slots share."""
 
-    def __init__(
-        self, count: Callable[[asyncio.Task[RunRow]], None], stopping: asyncio.Event
-    ) -> None:
-        self._count, self._stopping = count, stopping
+    host: Host
+    hold: Callable[[asyncio.Task[RunRow]], None]
+    """Tells the worker of a run that it now has."""
+    stopping: asyncio.Event
+    filling: set[asyncio.Future[None]]
+    """Claims under way. The worker waits for them, since each may become a run of its own."""
+
+
+class Slot:
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
         self._task: asyncio.Task[RunRow] | None = None
         self.loan = asyncio.Lock()
 
     @property
     def is_held(self) -> bool:
-        return not (self._stopping.is_set() or (self._task and self._task.done()))
+        return not (self.pool.stopping.is_set() or (self._task and self._task.done()))
 
     async def fill(
         self, launching: Awaitable[asyncio.Task[RunRow] | None]
     ) -> asyncio.Task[RunRow] | None:
-        token = SLOT.set(self)
+        token, filled = SLOT.set(self), asyncio.Future[None]()
+        self.pool.filling.add(filled)
         try:
             self._task = await launching
         finally:
             SLOT.reset(token)
+            self.pool.filling.remove(filled)
+            filled.set_result(None)
         if self._task:
-            self._count(self._task)
+            self.pool.hold(self._task)
         return self._task
+
+
+def slot_on(host: Host) -> Slot | None:
+    """The slot at hand. An engine that a step opens for itself is not under the step's worker."""
+    slot = SLOT.get()
+    return slot if slot and slot.pool.host is host else None
 
 
 async def beside(
     slot: Slot | None, launching: Awaitable[asyncio.Task[RunRow] | None]
 ) -> asyncio.Task[RunRow] | None:
     """Launch a run that counts toward the limits of the worker that has `slot`, if any does."""
-    return await (Slot(slot._count, slot._stopping).fill(launching) if slot else launching)
+    return await (Slot(slot.pool).fill(launching) if slot else launching)

@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from onceward.engine.host import Host
 from onceward.engine.lines import Lines
 from onceward.engine.presence import Offer, Presence
-from onceward.engine.slots import Slot
+from onceward.engine.slots import Pool, Slot
 from onceward.errors import OncewardError
 from onceward.journal.leases import is_available, new_holder, this_host
 from onceward.journal.runs import RunRow
@@ -44,6 +44,7 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         self._runs: dict[asyncio.Task[RunRow], Lease] = {}
         self._hinted, self._stopping = asyncio.Event(), asyncio.Event()
+        self._pool = Pool(host, self._hold, self._stopping, set())
         self._ahead: set[str] = set()
         """The scopes at the head of a backlog, which give way at the next claim."""
         self._sweep_at = self._scan_at = 0.0
@@ -71,7 +72,7 @@ class Worker:
             self._hinted.set()
             self._host.grace_ends = self._loop.time() + self._grace
             # A claim under way is left to finish, so that what it takes is handed back too.
-            await asyncio.wait([seeking], timeout=LEAVE_SECONDS)
+            await asyncio.wait([seeking, *self._pool.filling], timeout=LEAVE_SECONDS)
             for task in (seeking, *signals):
                 task.cancel()
             await asyncio.gather(self._leave(), self._host.hand_back(self._grace, self._runs))
@@ -89,7 +90,7 @@ class Worker:
         try:
             while not self._stopping.is_set():
                 self._hinted.clear()
-                busy, started = bool(self._runs or (until_idle and host.tasks)), self._loop.time()
+                busy, started = self._is_busy(until_idle), self._loop.time()
                 try:
                     if failing_since is not None:
                         await self._outlast(failing_since)
@@ -103,10 +104,13 @@ class Worker:
                         failing_since = started
                 if until_idle and not busy:
                     return
-                if not until_idle or host.tasks:
+                if not until_idle or self._is_busy(True):
                     await self._pause(POLL_SECONDS, self._hinted)
         finally:
             stop_listening()
+
+    def _is_busy(self, with_host: bool) -> bool:
+        return bool(self._runs or self._pool.filling or (with_host and self._host.tasks))
 
     async def _pause(self, seconds: float, until: asyncio.Event) -> None:
         with contextlib.suppress(TimeoutError):
@@ -202,7 +206,7 @@ class Worker:
 
         async def take(lease: Lease) -> None:
             try:
-                await Slot(self._hold, self._stopping).fill(Lines(host, lease.scope).take(lease))
+                await Slot(self._pool).fill(Lines(host, lease.scope).take(lease))
             except Exception as error:
                 if isinstance(error, Unavailable | LeaseLost) or is_outage(error):
                     raise

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from onceward.agents.tools import Tool
 from onceward.engine.lines import Lines, Revision
-from onceward.engine.slots import SLOT, beside
+from onceward.engine.slots import beside, slot_on
 from onceward.errors import OncewardError, clamp
 from onceward.journal.runs import RUN, RunRow, is_id, run_of
 from onceward.jsontext import dumps
@@ -92,7 +92,7 @@ class Desk:
         extra = self._lineage(head.extra) | {"resumed_by": key}
         program = await self._program(head, script)
         revision = Revision(args, program=program, extra=extra)
-        await beside(SLOT.get(), lines.resume(head.line, revision))
+        await beside(slot_on(lines.host), lines.resume(head.line, revision))
         return _started((await self.newest(run)).id)
 
     async def preview_resume(
@@ -156,7 +156,7 @@ class Desk:
         run.extra |= self._lineage({})
         if caller.run:
             run.model = caller.run.model
-        if SLOT.get() and program_of(run):  # under a worker, it waits its turn
+        if slot_on(lines.host) and program_of(run):  # under a worker, it waits its turn
             await lines.create(run, True, lambda: lines.enqueue(run))
         else:
             await lines.create(run, True, lambda: lines.begin(run, program))
