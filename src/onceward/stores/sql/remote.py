@@ -101,7 +101,8 @@ class RemoteStore(SqlStore):
                     await self._disconnect()
 
     def _start_write(self, operation: Operation[Any], done: Done) -> None:
-        task = self._loop.create_task(self._perform(operation), context=self._context)
+        # Not through the loop's task factory: an eager one would enter the context twice.
+        task = asyncio.Task(self._perform(operation), loop=self._loop, context=self._context)
         self._tasks[task] = done
         task.add_done_callback(self._interrupted, context=self._context)
 
