@@ -1,6 +1,7 @@
 """Deciding a run's gates and going on with it, in one call."""
 
 import asyncio
+from typing import Any
 
 import pytest
 
@@ -124,3 +125,16 @@ async def test_an_answer_whose_record_is_lost_has_had_no_effect_and_won_no_race(
         store.hangs = lambda batch: False
         assert (await engine.resume(run)).status == "completed"
     assert seen == [*early, "go", "published go"]
+
+
+@workflow
+async def extend(ctx) -> None:
+    (await ctx.ask("Which items?", answer=Any)).append("more")
+
+
+async def test_an_answers_event_shows_it_as_given_whatever_the_workflow_does_with_it():
+    shown = []
+    async with Engine("memory:", on_event=lambda event: shown.append(str(event.value))) as engine:
+        run = await engine.run(extend())
+        await engine.recover(run, answer={run.gates[0].id: ["one"]})
+    assert set(shown) == {"None", "['one']"}

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from onceward.clock import Clock
 from onceward.errors import OncewardError
@@ -25,7 +26,7 @@ from onceward.journal.live import LIVE, Live
 from onceward.journal.runs import RunRow
 from onceward.journal.thrown import freeze
 from onceward.journal.writer import Item, Writer, patiently
-from onceward.jsontext import dumps
+from onceward.jsontext import dumps, loads
 from onceward.records import Event, Failure, Usage
 from onceward.stores.protocol import Conflict, Lease, Store, oversize
 
@@ -255,7 +256,8 @@ class Owner(Execution):
         if early:
             # The gate holds the value, and there is no race whose winner the record must fix.
             record.taken = True
-            self.committed.append((call, record))
+            # A copy, since the workflow may change it before the record's event shows it.
+            self.committed.append((call, replace(record, value=loads(dumps(record.value)))))
             self.schedule()
             self.writer.submit(item)
             self._before_effects = self.writer.write()
