@@ -96,14 +96,17 @@ def _rough(due_in):
     return due_in if due_in is None else (due_in > 0, round(due_in, -3))
 
 
-@pytest.mark.parametrize("seed", range(2))
-async def test_random_groups_from_rival_stores_do_what_they_do_in_memory(stores, seed, monkeypatch):
+@pytest.mark.parametrize(("seed", "remembered"), [(0, 3), (1, 3), (2, 1)])
+async def test_random_groups_from_rival_stores_do_what_they_do_in_memory(
+    stores, seed, remembered, monkeypatch
+):
     async def noting(*args):
         guesses.append(held := await write(*args))
         return held
 
     guesses, write = [], Guesser._write
     monkeypatch.setattr(Guesser, "_write", noting)
+    monkeypatch.setattr("onceward.stores.sql.guess.MAX_REMEMBERED", remembered)
     chance, model, (*writers, reader) = random.Random(seed), MemoryStore(), stores
     views = dict.fromkeys(writers, await contents(model))
     for _ in range(300):
