@@ -6,6 +6,7 @@ from typing import Any
 import pytest
 
 from onceward import Engine, OncewardError, step, workflow
+from onceward.stores.protocol import Batch, Put, Row, Wake
 from onceward.testing import MemoryStore
 from tests.support.fleet import Unreliable
 
@@ -51,10 +52,11 @@ async def test_gates_may_be_decided_one_at_a_time_by_the_start_of_their_ids(engi
     assert (await engine.recover(run, answer={question.id: 4})).output == [4, 5]
 
 
-async def test_an_answer_that_does_not_fit_changes_nothing(engine):
+@pytest.mark.parametrize("length", [20, 8])
+async def test_an_answer_that_does_not_fit_changes_nothing(engine, length):
     run, question, approval = await parked(engine)
     with pytest.raises(OncewardError) as refused:
-        await engine.recover(run, approve=[approval], answer={question.id: "many"})
+        await engine.recover(run, approve=[approval.id[:length]], answer={question.id: "many"})
     assert refused.value.code == "gate.invalid_answer"
     assert (await engine.get(run), paid) == (run, [])
 
@@ -74,6 +76,18 @@ async def test_an_approval_that_races_a_denial_runs_only_if_it_wins(engine):
         [lost] = [outcome for outcome in outcomes if isinstance(outcome, OncewardError)]
         assert lost.code == "gate.already_decided"
         assert paid == ([5] if lost is outcomes[1] else [])
+
+
+async def test_a_cancellation_just_before_the_claim_stops_the_approved_call(engine):
+    async def cancel_first(batch):
+        store.loses_write = lambda batch: False
+        request = Row("cancel", run.id, b'{"code":"run.cancelled","message":"No."}', 0, run.line)
+        await store.store.commit(Batch(engine.scope, [Put(request), Wake(run.line)]))
+
+    run, _, approval = await parked(engine)
+    engine.host.store = store = Unreliable(engine.store)
+    store.loses_write = cancel_first
+    assert ((await engine.recover(run, approve=[approval])).status, paid) == ("cancelled", [])
 
 
 async def test_another_scope_cannot_decide_or_resume_a_run_that_it_was_handed(engine):

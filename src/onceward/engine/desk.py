@@ -171,7 +171,7 @@ class Desk:
 
     async def _decide(self, gate: GateRef, verdict: Verdict, by: str | None, **fields: Any) -> Gate:
         decision = Decision(verdict, by or self.owner, self.host.clock.now(), **fields)
-        return await decide(self.store, self.scope, id_of(gate), decision)
+        return (await decide(self.store, self.scope, {id_of(gate): decision}))[0]
 
     async def _row(self, run: RunRef) -> RunRow:
         return run_of(await find_row(self.store, self.scope, RUN, id_of(run)))

@@ -265,11 +265,11 @@ class Lines:
         if free and run.status == "parked" and decisions.keys() <= gates.known.keys():
             program, known = await choose(self, run, "recover"), standing.known_to(run)
             puts = [gates.decide(*item) for item in decisions.items()]
+            uncancelled = Remove(CANCEL, run.id, 0)  # It conflicts with a request to stop.
             with contextlib.suppress(Conflict):
-                lease = await self.acquire(seen, run, lambda: [*puts, *run.put()])
+                lease = await self.acquire(seen, run, lambda: [*puts, uncancelled, *run.put()])
                 return self.host.launch(lease, run, program, known=known)
-        for item in decisions.items():
-            await decide(self.store, self.scope, *item)
+        await decide(self.store, self.scope, decisions)
         return await self.recover(line)
 
     async def take(self, lease: Lease) -> asyncio.Task[RunRow] | None:

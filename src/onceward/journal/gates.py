@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import functools
+from collections.abc import Mapping
 from datetime import date, datetime, time
+from itertools import starmap
 from typing import Any
 from uuid import UUID
 
@@ -130,16 +132,17 @@ def can_reuse_unseen(gate: Gate) -> bool:
     return earlier is not None and earlier.counterpart and earlier.outcome != "unknown"
 
 
-async def decide(store: Store, scope: str, id: str, decision: Decision) -> Gate:
-    """Decide a gate and wake its line, in one compare-and-set."""
+async def decide(store: Store, scope: str, decisions: Mapping[str, Decision]) -> list[Gate]:
+    """Decide gates and wake their lines, in one compare-and-set."""
     while True:
-        row = await find_row(store, scope, GATE, id)
-        gate = _decided(gate_of(row), decision)
+        found = [(await find_row(store, scope, GATE, id), decisions[id]) for id in decisions]
+        gates = {row.key: (_decided(gate_of(row), said), row.rev) for row, said in found}
+        wakes = map(Wake, {gate.line for gate, _ in gates.values()})
         try:
-            await commit(store, Batch(scope, [put_gate(gate, row.rev), Wake(gate.line)]))
+            await commit(store, Batch(scope, [*starmap(put_gate, gates.values()), *wakes]))
         except Conflict:
             continue
-        return gate
+        return [gate for gate, _ in gates.values()]
 
 
 def _decided(gate: Gate, decision: Decision) -> Gate:
