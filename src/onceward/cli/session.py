@@ -105,6 +105,9 @@ class Session:
             import traceback
 
             self.out.error("cli.unexpected", repr(error), traceback.format_exc())
+        finally:
+            if "onceward.workflows.loading" in sys.modules:
+                gc.unfreeze()  # The user's objects hang from the engine's, and must be finalized.
         return 1
 
     async def _guard(self, body: Coroutine[Any, Any, Any]) -> Any:
@@ -142,10 +145,7 @@ class Session:
 
 
 def _import_engine() -> None:
-    """Import it out of the collector's sight: searching it for garbage is a fifth of a command.
-
-    This comes before any of the user's code, whose objects are finalized as usual.
-    """
+    """Import it out of the collector's sight: searching it for garbage is a fifth of a command."""
     gc.disable()
     import onceward.engine  # noqa: F401
 
