@@ -53,7 +53,10 @@ class LocalClient(OpenAIChatModel):
         return await super().complete(request, on_text)
 
     def _open(self, sdk: Any, **options: Any) -> Any:
-        # Prompts stay on this machine, whatever HTTP_PROXY says.
         import httpx2
 
-        return super()._open(sdk, http_client=httpx2.AsyncClient(trust_env=False), **options)
+        # llama.cpp offers keep-alive and then closes after a stream, which races the next request.
+        limits = httpx2.Limits(max_keepalive_connections=0)
+        # Prompts stay on this machine, whatever HTTP_PROXY says.
+        client = httpx2.AsyncClient(trust_env=False, limits=limits)
+        return super()._open(sdk, http_client=client, **options)
