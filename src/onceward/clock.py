@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Iterator
 
 
 class Clock:
@@ -15,3 +16,11 @@ class Clock:
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
+
+
+def growing_pauses(first: float, longest: float) -> Iterator[float]:
+    """Seconds between looks at something that is often ready soon."""
+    pause = first
+    while True:
+        yield pause
+        pause = min(pause * 1.5, longest)

@@ -31,6 +31,7 @@ from onceward.agents.sites import (
 )
 from onceward.journal.keys import digest, new_id
 
+K = TypeVar("K")
 T = TypeVar("T")
 MARK = "definition"
 """Its key in a run's `extra`."""
@@ -158,11 +159,16 @@ _KEPT: OrderedDict[Definition[Any], None] = OrderedDict()
 """The latest to be made or used. Any other lives as long as the program holds it."""
 
 
+def keep_latest(kept: dict[K, T], key: K, value: T, most: int) -> None:
+    """Make `key` the newest of `kept`, and drop the oldest if that is one too many."""
+    kept.pop(key, None)
+    kept[key] = value
+    if len(kept) > most:
+        del kept[next(iter(kept))]
+
+
 def _keep(definition: Definition[Any]) -> None:
-    _KEPT.pop(definition, None)
-    _KEPT[definition] = None
-    if len(_KEPT) > MAX_KEPT:
-        _KEPT.popitem(last=False)
+    keep_latest(_KEPT, definition, None, MAX_KEPT)
 
 
 class Registry(Generic[T]):

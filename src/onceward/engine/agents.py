@@ -21,6 +21,7 @@ from onceward.agents.registry import ambiguity
 from onceward.agents.roster import Caller, Retention, Roster
 from onceward.agents.sessions import unlock_all
 from onceward.agents.waiting import Crew
+from onceward.clock import growing_pauses
 from onceward.engine.following import is_settled
 from onceward.engine.host import Host
 from onceward.engine.lines import Lines, Revision
@@ -202,7 +203,7 @@ class Agents:
             return self._members.stop(member, failure)
 
         member = await self._change(agent, session, halt)
-        pause = 0.001
+        pauses = growing_pauses(0.001, 0.05)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._host.timing.cancel_grace + 5):
                 while member.busy:
@@ -210,8 +211,7 @@ class Agents:
                     run = await newest_run(self._host.store, self._scope, member.line)
                     if run is None or run.status in ENDED:
                         break
-                    await asyncio.sleep(pause)
-                    pause = min(pause * 1.5, 0.05)
+                    await asyncio.sleep(next(pauses))
         return await self._info(await self._members.get(member.id) or member, member.line)
 
     async def release(self, agent: Any, *, session: str = "") -> AgentInfo:
@@ -271,18 +271,19 @@ class Agents:
                 return member
 
     async def _answer(self, receipt: Receipt) -> str:
-        store, pause, tried = self._host.store, FIRST_PAUSE, ""
+        store, pauses, tried = self._host.store, growing_pauses(FIRST_PAUSE, LONGEST_PAUSE), ""
         while True:
             line = await self._members.answering(receipt)
             lease, run = await self._lines.lease(line), await newest_run(store, self._scope, line)
             if run and not is_settled(run, lease):
                 self._crew.attend(self._scope, line)
+                pause = next(pauses)
                 if line == tried:
                     await asyncio.sleep(pause)
                 else:  # If it is executed here, its end is known with no polling.
                     errand = self._crew.following[self._scope, line, slot_on(self._host)]
                     await asyncio.wait([errand], timeout=LONGEST_PAUSE)
-                tried, pause = line, min(pause * 1.5, LONGEST_PAUSE)
+                tried = line
             elif line == await self._members.answering(receipt):
                 return line
 

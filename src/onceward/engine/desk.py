@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from onceward.engine import retention, transfer
 from onceward.engine.archive import Source
-from onceward.engine.following import follow_run
+from onceward.engine.following import Until, follow_in_batches
 from onceward.engine.host import Host
 from onceward.engine.lines import Lines
 from onceward.engine.reading import read_report, read_transcript
@@ -93,10 +93,12 @@ class Desk:
 
         "started" and "text" events come only from the process that executes the run.
         """
-        events = follow_run(self.host, self.scope, await self._row(run), after, follow)
-        async with contextlib.aclosing(events):
-            async for event in events:
-                yield event
+        until: Until = "parked" if follow else "now"
+        batches = follow_in_batches(self.host, self.scope, await self._row(run), after, until)
+        async with contextlib.aclosing(batches):
+            async for batch in batches:
+                for event in batch:
+                    yield event
 
     async def report(self, run: RunRef, *, after: str = "", brief: bool = False) -> Report:
         """A run's calls past the cursor `after`, and its whole cost. `brief` leaves out values."""

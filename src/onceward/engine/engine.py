@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from onceward.agents.budget import check_budget, check_priced
 from onceward.agents.definition import Agent, Prompt
 from onceward.agents.roster import Retention, RosterEntry, check_key
-from onceward.clock import Clock
+from onceward.clock import Clock, growing_pauses
 from onceward.engine.agents import Agents, install
 from onceward.engine.desk import Desk, GateRef, RunRef, id_of
 from onceward.engine.following import is_settled
@@ -227,7 +227,7 @@ class Engine(Desk):
         If another process has it, this waits for that one. The gates to `approve`, and those to
         `answer` (values by id), are decided first, in the commit that takes the run.
         """
-        line, pauses = await self._line(run), _pauses(0.05)
+        line, pauses = await self._line(run), growing_pauses(0.002, 0.05)
         approval = Decision("approve", self.owner, self.host.clock.now())
         gates = [approve] if isinstance(approve, str | Gate) else approve
         decisions = dict.fromkeys(map(id_of, gates), approval)
@@ -245,7 +245,7 @@ class Engine(Desk):
 
     async def wait(self, run: Run[T] | str, timeout: float | None = None) -> Run[T]:
         """Wait until the newest run of the line has ended, or has parked with nothing due."""
-        line, pauses = await self._line(run), _pauses(0.25)
+        line, pauses = await self._line(run), growing_pauses(0.002, 0.25)
         async with asyncio.timeout(timeout):
             while True:
                 lease, found = await self.lines.lease(line), await self._newest(line)
@@ -255,7 +255,7 @@ class Engine(Desk):
 
     async def cancel(self, run: Run[T] | str) -> Run[T]:
         """Stop the newest run of the line, and wait for its `finally` blocks."""
-        line, pauses = (await self._row(run)).line, _pauses(0.05)
+        line, pauses = (await self._row(run)).line, growing_pauses(0.002, 0.05)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.host.timing.cancel_grace + 5):
                 while True:
@@ -289,10 +289,3 @@ class Engine(Desk):
         # Shielded, so that a caller who goes away leaves the run going.
         task = await asyncio.shield(launching)
         return await self._view(await asyncio.shield(task), program)
-
-
-def _pauses(longest: float) -> Iterator[float]:
-    pause = 0.002
-    while True:
-        yield pause
-        pause = min(pause * 1.5, longest)

@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, Iterator
 from typing import Literal
 
 from onceward.engine.host import Host
+from onceward.engine.lines import Lines
 from onceward.engine.reading import SLICE, reader_of
 from onceward.engine.reports import position
 from onceward.journal.endings import open_gates
@@ -77,28 +78,19 @@ def is_settled(run: RunRow, lease: Lease | None) -> bool:
     return run.status not in ("queued", "running")
 
 
-async def follow_run(
-    host: Host, scope: str, run: RunRow, after: str, follow: bool
-) -> AsyncGenerator[Event, None]:
-    batches = follow_in_batches(host, scope, run, after, "parked" if follow else "now")
-    async with contextlib.aclosing(batches):
-        async for batch in batches:
-            for event in batch:
-                yield event
-
-
 async def follow_in_batches(
     host: Host, scope: str, run: RunRow, after: str, until: Until, brief: bool = False
 ) -> AsyncGenerator[list[Event], None]:
     """With `brief`, stored events come without their arguments and results."""
     store, start, reader = host.store, position(after), await reader_of(host, scope, run)
     story, status, announced = reader.story, "", set[str]()
+    lines = Lines(host, scope)
     loop, gates_due = asyncio.get_running_loop(), 0.0
     with _subscribed(host, run.id) as inbox:
         while True:
             inbox.filled.clear()
             # The row first: once it says that the run has left, the journal is whole.
-            lease = await _lease(host, scope, run)
+            lease = await lines.lease(run.line)
             run = run_of(await find_row(store, scope, RUN, run.id))
             await reader.advance()
             stored = deque(story.events[story.index_past(start) :])
@@ -125,14 +117,10 @@ async def follow_in_batches(
                 return
             await inbox.wait(POLL_SECONDS)
             # Nothing changes a run without first taking its line's lease.
-            while settled and _epoch(await _lease(host, scope, run)) == _epoch(lease):
+            while settled and _epoch(await lines.lease(run.line)) == _epoch(lease):
                 inbox.filled.clear()
                 await inbox.wait(PARKED_POLL_SECONDS)
             await asyncio.sleep(0.01)  # a fast run is read in batches
-
-
-async def _lease(host: Host, scope: str, run: RunRow) -> Lease | None:
-    return next(iter(await host.store.leases([(scope, run.line)])), None)
 
 
 def _epoch(lease: Lease | None) -> int:

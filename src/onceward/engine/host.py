@@ -18,10 +18,8 @@ from onceward.engine.standing import Known, standing_of
 from onceward.errors import OncewardError
 from onceward.journal.endings import Ending, Endings
 from onceward.journal.execution import Execution
-from onceward.journal.gates import Gates
 from onceward.journal.keys import digest
 from onceward.journal.leases import Keeper, new_holder
-from onceward.journal.ledger import Ledger
 from onceward.journal.live import LIVE
 from onceward.journal.notices import Notices
 from onceward.journal.owner import Observer, Owner, Timing
@@ -140,19 +138,17 @@ class Host:
         run: RunRow,
         program: Program[Any],
         *,
-        fresh: bool = False,
         claimed: bool = False,
         known: Known | None = None,
     ) -> asyncio.Task[RunRow]:
         """Execute a run whose lease was just granted. It goes on if nobody awaits the task.
 
-        A `fresh` run has no journal yet. The row of a `claimed` one does not say "running" yet.
+        The row of a `claimed` run does not say "running" yet.
         What is `known` must be no older than the lease's signals.
         """
         context = contextvars.copy_context()
         context.run(LIVE.set, None)
         self.keeper.hold(lease)
-        known = Known(Ledger([], run), Gates()) if fresh else known
         executing = self._execute(lease, run, program, claimed, known)
         task = asyncio.create_task(executing, context=context)
         self.tasks[task] = lease

@@ -116,7 +116,7 @@ class Lines:
 
     async def begin(self, run: RunRow, program: Program[Any]) -> asyncio.Task[RunRow]:
         lease = await self.acquire(None, run, lambda: run.put("arguments"))
-        return self.host.launch(lease, run, program, fresh=True)
+        return self.host.launch(lease, run, program, known=Known(Ledger([], run), Gates()))
 
     async def create(
         self, run: RunRow, keyed: bool, attempt: Callable[[], Awaitable[T]]

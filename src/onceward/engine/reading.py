@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from onceward.engine.lines import Lines
 from onceward.engine.reports import Position, Story, events_of, position, transcript
 from onceward.errors import OncewardError
 from onceward.journal.entries import Record, read
@@ -155,5 +156,5 @@ async def read_transcript(host: Host, scope: str, run: RunRow, task: str) -> lis
 
 
 async def _is_executing(host: Host, scope: str, run: RunRow) -> bool:
-    leases = await host.store.leases([(scope, run.line)]) if run.status == "running" else []
-    return any(not is_available(lease) for lease in leases)
+    lease = await Lines(host, scope).lease(run.line) if run.status == "running" else None
+    return lease is not None and not is_available(lease)

@@ -60,9 +60,8 @@ class Story:
     def size(self) -> int:
         return len(self.events) + len(self._earlier)
 
-    def tell(self, entries: Sequence[Entry]) -> list[Event]:
-        """The events that these entries add."""
-        run, events, known = self._run, self.events, len(self.events)
+    def tell(self, entries: Sequence[Entry]) -> None:
+        run, events = self._run, self.events
         for entry, kind, item in read(entries):
             self.last, mine = entry.seq, entry.part == run.id
             self.over |= kind == "begin" and item.created_at > run.created_at
@@ -93,7 +92,6 @@ class Story:
             elif kind == "note" and mine:
                 note = Event(type=item.type, run_id=run.id, at=item.at, text=item.text)
                 events.append(replace(note, phase=item.phase, cursor=str(entry.seq)))
-        return events[known:]
 
     def _placed(self, event: Event) -> Event:
         if event.kind == "model":

@@ -11,7 +11,7 @@ from onceward.agents import definition, tools
 from onceward.agents.captured import captured, traits_of
 from onceward.agents.definition import Agent, Prompt, find_agent
 from onceward.agents.output import Output
-from onceward.agents.registry import mark_in
+from onceward.agents.registry import keep_latest, mark_in
 from onceward.journal.keys import identifier
 from onceward.journal.runs import RunRow
 from onceward.models.protocol import Media
@@ -43,7 +43,7 @@ class TaskProgram(Program[Any]):
 
     def started(self, run: RunRow) -> None:
         if "agent" in run.arguments:
-            _keep(_BY_LINE, run.line, _BY_LINE.get(run.line, self._agent))
+            keep_latest(_BY_LINE, run.line, _BY_LINE.get(run.line, self._agent), MAX_VARIANTS)
 
     async def execute(self, arguments: dict[str, Any]) -> Any:
         prompt = msgspec.convert(arguments["prompt"], str | list[str | Media])
@@ -61,7 +61,7 @@ def task_invocation(agent: Agent[Any], prompt: Prompt, task: dict[str, Any]) -> 
     if not agent.definition or agent.definition.value is not agent:
         arguments["agent"] = _options(agent)
         name = identifier(arguments["agent"])[:8]
-        _keep(_VARIANTS, name, agent)
+        keep_latest(_VARIANTS, name, agent, MAX_VARIANTS)
     return Invocation(TaskProgram(f"task:{name}", agent), arguments)
 
 
@@ -69,13 +69,6 @@ def _holding(agent: Agent[Any]) -> dict[str, str]:
     """What its tools hold, which their names in its options do not show."""
     data = captured({str(n): tool for n, tool in enumerate(agent.tools)})
     return {"holds": traits_of(data)} if data else {}
-
-
-def _keep(agents: dict[str, Agent[Any]], key: str, agent: Agent[Any]) -> None:
-    agents.pop(key, None)
-    agents[key] = agent
-    if len(agents) > MAX_VARIANTS:
-        del agents[next(iter(agents))]
 
 
 def _options(agent: Agent[Any]) -> dict[str, Any]:

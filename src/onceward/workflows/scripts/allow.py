@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from onceward.agents import tools as loaded_tools
 from onceward.agents.definition import Agent, find_agent
-from onceward.agents.registry import Mark
+from onceward.agents.registry import Mark, keep_latest
 from onceward.agents.tools import Tool
 from onceward.errors import OncewardError, suggest
 from onceward.journal.keys import new_id
@@ -78,9 +78,7 @@ class Allow:
     def keep(self) -> dict[str, Any]:
         """JSON data that `restore` takes."""
         if self.agents or self.tools or self.workflows:
-            _MADE_HERE[self._id] = _MADE_HERE.pop(self._id, self)
-            if len(_MADE_HERE) > MAX_KEPT:
-                del _MADE_HERE[next(iter(_MADE_HERE))]
+            keep_latest(_MADE_HERE, self._id, self, MAX_KEPT)
         named = {**{f"agent:{n}": a for n, a in self.agents.items()}, **self.workflows}
         marks = {
             n: msgspec.to_builtins(x.definition.mark()) for n, x in named.items() if x.definition

@@ -17,7 +17,7 @@ from onceward.errors import OncewardError
 from onceward.journal.calls import PLACE, here
 from onceward.journal.facts import Question
 from onceward.journal.gates import schema_problem
-from onceward.journal.values import Codec, codec_for
+from onceward.journal.values import Codec
 from onceward.workflows.branches import name_of, run_branches
 from onceward.workflows.context import NAMELESS, Context
 from onceward.workflows.scripts.allow import Allow, pick
@@ -174,7 +174,7 @@ class Bridge:
         result = await self._ctx.agent(agent, prompt, **options)
         output = result.output
         if "output" not in options and not isinstance(agent.output, dict):
-            output = codec_for(agent.output).encode(output, "The agent's output")
+            output = agent.codec.encode(output, "The agent's output")
         return [output, result.task_id, result.session_id, asdict(result.usage)]
 
     async def _do_tool(self, name: str, arguments: dict[str, Any]) -> Any:
