@@ -11,12 +11,30 @@ import pytest
 from tests.support.batches import BatchProvider
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = sorted([*ROOT.glob("*.md"), *MANUAL, *ROOT.glob("examples/*.md")])
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+FENCED = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
 
 
 def name_of(page):
     return str(page.relative_to(ROOT))
+
+
+def prose_of(page):
+    return FENCED.sub("", page.read_text(encoding="utf-8"))
+
+
+def links_of(page):
+    """The file and the anchor of each link within the repository."""
+    links = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose_of(page))
+    return [((page.parent / (path or page.name)).resolve(), anchor) for path, anchor in links]
+
+
+def anchors_of(page):
+    """The anchors that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name_of)
@@ -36,6 +54,16 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", BLOCK.sub("", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    broken = [
+        f"{file}#{anchor}"
+        for file, anchor in links_of(page)
+        if not file.exists() or (anchor and anchor not in anchors_of(file))
+    ]
+    assert broken == []
+
+
+def test_the_index_leads_to_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {file for file, _ in links_of(index)}
+    assert {page.resolve() for page in MANUAL if page != index} - listed == set()

@@ -1,4 +1,4 @@
-"""docs/reference.md names everything public in the source, and no error code that is gone."""
+"""docs/reference/ names everything public in the source, and no error code that is gone."""
 
 import ast
 import importlib
@@ -16,7 +16,8 @@ from onceward.engine.agents import Agents
 from onceward.engine.schedules import Schedules
 from onceward.engine.sessions import Sessions
 
-PAGE = (Path(__file__).parent.parent / "docs/reference.md").read_text(encoding="utf-8")
+FOLDER = Path(__file__).parent.parent / "docs/reference"
+PAGE = "".join((FOLDER / name).read_text(encoding="utf-8") for name in ("api.md", "errors.md"))
 CODE = r"[a-z]+\.[a-z_]+"
 TAKES_A_CODE = re.compile(r"Error$|^(Failure|OverLimit)$|^super\(\)\.__init__$|out\.error$")
 # These start like the codes of a family, and name a file, a module or a webhook.

@@ -1,4 +1,4 @@
-"""The file store's names and records. `docs/file-store.md` describes them."""
+"""The file store's names and records. `docs/reference/file-store.md` describes them."""
 
 from __future__ import annotations
 
