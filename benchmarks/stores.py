@@ -53,14 +53,14 @@ async def measure(name, url):
 
     def record(line, seq):
         entry = Entry(seq, line, "result", next(results))
-        return store.commit(Batch("default", [Append(line, [entry])], (line, 1)))
+        return store.commit(Batch("default", [Append(line, [entry])], (line, 1), "me"))
 
     async def whole_run():
         line = await start()
         for seq in range(1, RESULTS + 1):
             await record(line, seq)
         ended = Put(Row("run", line, row, 1, line, "completed", at=time.time()))
-        await store.commit(Batch("default", [ended, Release()], (line, 1)))
+        await store.commit(Batch("default", [ended, Release()], (line, 1), "me"))
 
     await store.open()
     try:

@@ -319,6 +319,42 @@ async def test_a_replaced_owner_stops_and_frees_nothing_of_its_successors(site):
     assert (now.holder, (await successor.get(run)).status) == (taken.holder, "running")
 
 
+async def test_a_frozen_owner_cannot_write_to_a_line_that_was_deleted_and_started_again(site):
+    thaws, paid = [], []
+
+    @step(effect="read")
+    async def look() -> None:
+        thaws.append(asyncio.Event())
+        await thaws[-1].wait()
+
+    @step
+    async def pay() -> None:
+        paid.append(1)
+
+    @workflow
+    async def flow(ctx):
+        await look()
+        await pay()
+
+    frozen, engine = await site.engine(), await site.engine()
+    frozen.runtime.heartbeat.hold = lambda *_: None
+    stale = asyncio.create_task(frozen.run(flow(), idempotency_key="k"))
+    await until(lambda: thaws)
+    run = await engine.get("key:k")
+    await engine.store.renew([(site.scope, run.line, 1)], -1)
+    await engine.cancel(run)
+    await engine.delete(run)
+    before = len(thaws)
+    fresh = asyncio.create_task(engine.run(flow(), idempotency_key="k"))
+    await until(lambda: len(thaws) > before)
+    thaws[0].set()
+    with refused("workflow.lease_lost"):
+        await stale
+    assert not paid
+    thaws[-1].set()
+    assert ((await fresh).status, paid) == ("completed", [1])
+
+
 async def test_a_live_owner_keeps_its_lease_and_its_name_is_clamped(memory):
     hold = asyncio.Event()
     engine, rival = await memory.engine(lease=0.6), await memory.engine()

@@ -19,7 +19,7 @@ from onceward.journal.runs import RunRow
 from onceward.journal.signals import StoredSignal
 from onceward.journal.writer import commit, patiently
 from onceward.jsontext import dumps
-from onceward.stores.protocol import Append, Batch, Drop, Lease, Remove, Store, Write
+from onceward.stores.protocol import Append, Drop, Lease, Remove, Store, Write
 from onceward.values.keys import identifier
 
 
@@ -60,7 +60,7 @@ async def start_afresh(
         *(signal.put(line) for signal in spare),
         *(write for row in batches if row.state == "closed" for write in row.removal()),
     ]
-    await commit(store, Batch(scope, writes, (line, lease.epoch)), timeout)
+    await commit(store, lease.batch(writes), timeout)
     successor.rev += 1
     await erase_worktrees(worktrees)
     return successor

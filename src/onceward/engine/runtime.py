@@ -191,7 +191,7 @@ class Runtime:
         return given
 
     async def commit(self, scope: str, *writes: Write, fence: Lease | None = None) -> None:
-        batch = Batch(scope, writes, (fence.line, fence.epoch) if fence else None)
+        batch = fence.batch(writes) if fence else Batch(scope, writes)
         await commit(self.store, batch, self.timing.append_timeout)
 
     async def tidy(self) -> None:

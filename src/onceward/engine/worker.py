@@ -16,7 +16,7 @@ from onceward.engine.runtime import Runtime, why_not_taken
 from onceward.engine.slots import Pool, Slot
 from onceward.engine.ticks import Ticker
 from onceward.errors import OncewardError
-from onceward.journal.leases import is_available, new_holder, this_host
+from onceward.journal.leases import is_available, new_holder, process_of, this_host
 from onceward.journal.runs import RunRow, newest_run
 from onceward.journal.writer import is_outage
 from onceward.records import UNFINISHED
@@ -178,8 +178,10 @@ class Worker:
             # A claim may return lines of one scope only, so ask for what the fullest has room for.
             most = max((n for scope, n in counts.items() if scope not in skip), default=0)
             limit = min(room, self._per_scope - most)
+            # Each claim has a holder of its own, since the holder is part of the fence.
+            holder = new_holder(self._holder)
             leases = await runtime.store.claim(
-                self._holder, names, runtime.timing.lease, limit, self._scope, sorted(skip)
+                holder, names, runtime.timing.lease, limit, self._scope, sorted(skip)
             )
             # To skip a scope, the store reads past its whole backlog. Where that is slow and finds
             # nothing, spend at most a fifth of the time on it.
@@ -202,13 +204,11 @@ class Worker:
         running = {(x.scope, x.line, x.epoch) for x in self._runs.values()}
         # An expired lease is left to a claim, which takes it in its turn.
         held = [x for x in await runtime.store.held(this_host()) if (x.due_in or 0) > 0]
-        holders = {x.holder: x for x in held}
-        idle = {
-            name for name, x in holders.items() if name.startswith(self._holder) or is_available(x)
-        }
+        processes = {process_of(x.holder): x for x in held}
+        dead = tuple(name for name, x in processes.items() if is_available(x))
         for lease in held:
             if (
-                lease.holder in idle
+                lease.holder.startswith((self._holder, *dead))
                 and lease.topic in names
                 and self._scope in (None, lease.scope)
                 and (lease.scope, lease.line, lease.epoch) not in running

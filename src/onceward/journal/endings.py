@@ -11,7 +11,7 @@ from onceward.journal.notices import Notices
 from onceward.journal.runs import CANCEL, RUN, RunRow
 from onceward.journal.writer import commit, is_store_failure, patiently, unless_conflict
 from onceward.records import ENDED
-from onceward.stores.protocol import Batch, Conflict, Lease, Query, Release, Remove, Store, Write
+from onceward.stores.protocol import Conflict, Lease, Query, Release, Remove, Store, Write
 
 log = logging.getLogger("onceward")
 MAX_CONFLICTS = 100
@@ -52,7 +52,7 @@ class Endings(NamedTuple):
             return [*closing, Remove(CANCEL, run.id), *run.put(), Release()]
 
         for _ in range(MAX_CONFLICTS):
-            batch = Batch(scope, await patiently(prepare, timeout), (lease.line, lease.epoch))
+            batch = lease.batch(await patiently(prepare, timeout))
             if await unless_conflict(commit(store, batch, timeout)):
                 run.rev += 1
                 return

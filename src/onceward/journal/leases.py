@@ -17,6 +17,8 @@ from onceward.values.keys import identifier, new_id
 log = logging.getLogger("onceward")
 POLL_SECONDS = 1.0
 Watcher = Callable[[Lease | None], None]
+_Grant = tuple[str, str, int, str]
+"""A lease's scope, line, epoch and holder."""
 
 
 @cache
@@ -31,6 +33,11 @@ def this_host() -> str:
 def new_holder(parent: str = "") -> str:
     """A unique name for the holder of a lease. It includes the host and the process id."""
     return f"{parent or f'{this_host()}{os.getpid()}'}:{new_id()[:8]}"
+
+
+def process_of(holder: str) -> str:
+    """The start of a holder's name, which all holders in one process share."""
+    return ":".join(holder.split(":")[:2]) + ":"
 
 
 def is_available(lease: Lease) -> bool:
@@ -64,7 +71,7 @@ class Heartbeat:
     def __init__(self, store: Store, ttl: float) -> None:
         self._store, self.ttl = store, ttl
         self.interval = min(POLL_SECONDS, ttl / 4)
-        self._held: dict[tuple[str, str, int], Watcher] = {}
+        self._held: dict[_Grant, Watcher] = {}
         self._hinted = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
@@ -73,16 +80,16 @@ class Heartbeat:
     def hold(self, lease: Lease, watcher: Watcher = lambda _: None) -> None:
         if not self._held:
             self.renewed_at = self._loop.time()
-        self._held[lease.scope, lease.line, lease.epoch] = watcher
+        self._held[lease.scope, lease.line, lease.epoch, lease.holder] = watcher
         if self._task is None:
             self._task = asyncio.create_task(self._beat(), context=contextvars.Context())
 
     def drop(self, lease: Lease) -> None:
-        self._held.pop((lease.scope, lease.line, lease.epoch), None)
+        self._held.pop((lease.scope, lease.line, lease.epoch, lease.holder), None)
 
     def grants(self) -> list[tuple[str, str, int]]:
         """The scope, line and epoch of each lease that is held. Any thread may ask."""
-        return list(self._held)
+        return [grant[:3] for grant in list(self._held)]
 
     async def close(self) -> None:
         if self._task:
@@ -124,8 +131,8 @@ class Heartbeat:
         if self._held:
             self._hinted.set()
 
-    async def _show(self, held: dict[tuple[str, str, int], Watcher]) -> None:
-        found = await self._store.leases([(scope, line) for scope, line, _ in held])
+    async def _show(self, held: dict[_Grant, Watcher]) -> None:
+        found = await self._store.leases([grant[:2] for grant in held])
         leases = {(lease.scope, lease.line): lease for lease in found}
         for key in held.keys() & self._held.keys():
             self._held[key](leases.get(key[:2]))

@@ -181,7 +181,7 @@ class Writer:
         on_fault: Callable[[BaseException], None],
     ) -> None:
         self._store, self._part, self._on_fault = store, part, on_fault
-        self._scope, self._fence = lease.scope, (lease.line, lease.epoch)
+        self._lease = lease
         self._last, self._timeout = last, timeout
         self.on_commit: Callable[[], None] = lambda: None
         """Called after the `done` of a batch's items, and never inside a task."""
@@ -289,10 +289,10 @@ class Writer:
                 item.seq = entries[-1].seq
             writes += item.writes
         if entries:
-            writes.insert(0, Append(self._fence[0], entries))
+            writes.insert(0, Append(self._lease.line, entries))
         elif not writes:
             return False
-        batch, self._ticks = Batch(self._scope, writes, self._fence), 0
+        batch, self._ticks = self._lease.batch(writes), 0
         try:
             attempt = self._store.commit(batch)
         except (Conflict, Unavailable) as error:

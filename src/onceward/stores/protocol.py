@@ -78,6 +78,10 @@ class Lease(Struct, frozen=True, gc=False):
     signals: int = 0
     """Raised by every `Wake`."""
 
+    def batch(self, writes: Sequence[Write]) -> Batch:
+        """A batch that is refused once this grant has ended."""
+        return Batch(self.scope, writes, (self.line, self.epoch), self.holder)
+
 
 class Snapshot(Struct, frozen=True):
     lease: Lease | None
@@ -165,6 +169,11 @@ class Batch(Struct, frozen=True, gc=False):
     """A line and an epoch. The batch is refused unless that lease is held at that epoch.
 
     Expiry alone does not refuse it: only a later grant or a release does.
+    """
+    holder: str = ""
+    """If given, the fenced lease must also have this holder.
+
+    A lease that is deleted and made again repeats its epochs, but never a holder.
     """
 
 

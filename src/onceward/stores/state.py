@@ -214,8 +214,10 @@ class Draft:
     def write(self, batch: Batch) -> None:
         """Work out a batch. A draft in which this raises is to be thrown away."""
         scope = batch.scope
-        if batch.fence and not self._held_at(scope, *batch.fence):
-            raise LeaseLost(clamp(batch.fence[0]))
+        if batch.fence:
+            lease = self._held_at(scope, *batch.fence)
+            if not lease or batch.holder not in ("", lease.holder):
+                raise LeaseLost(clamp(batch.fence[0]))
         for write in batch.writes:
             if isinstance(write, (Append, Drop)):
                 self.edits.append((scope, write))

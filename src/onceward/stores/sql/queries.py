@@ -16,7 +16,7 @@ _MAX_ROWS = 2500
 _MAX_BYTES = 4 * 1024 * 1024
 _LARGEST = 2**63 - 1
 _ROW = "kind, name, data, rev, parent, state, topic, sort_at"
-_FENCES = Table(LEASES.name, (*LEASES.key, "epoch"), (), ("text", "text", "int"))
+_FENCES = Table(LEASES.name, (*LEASES.key, "epoch", "holder"), (), ("text", "text", "int", "text"))
 _DATA_COLUMN = {table.name: (table.key + table.rest).index("data") for table in (ENTRIES, ROWS)}
 _INSERT = {
     table.name: f"INSERT INTO {table.name} ({', '.join(table.key + table.rest)}) "
@@ -72,7 +72,7 @@ async def delete(db: Connection, table: Table, keys: Values) -> None:
 
 
 async def append_fenced(db: Connection, entries: Values, fences: Values) -> bool:
-    """Insert entries in one statement if every `(scope, line, epoch)` is held.
+    """Insert entries in one statement if every `(scope, line, epoch, holder)` is held.
 
     Returns False and writes nothing if one is not, if a position is taken, or if they do not fit.
     """

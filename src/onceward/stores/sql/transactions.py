@@ -44,11 +44,11 @@ class EncodedBatch:
 
 async def commit(db: Connection, group: Sequence[EncodedBatch]) -> Outcome:
     # Appends have no revision to compare, so one insert that checks the fences is enough. If it
-    # is refused, the transaction finds out which batch is at fault.
+    # is refused, as it also is when a batch names no holder, the transaction checks each batch.
     if db.appends_in_one_statement and all(len(x.appends) == len(x.batch.writes) for x in group):
         entries = _by_position(record for x in group for record in chain(*x.appends))
-        fences = sorted({(x.batch.scope, *x.batch.fence) for x in group if x.batch.fence})
-        if await queries.append_fenced(db, entries, fences):
+        fences = {(x.batch.scope, *x.batch.fence, x.batch.holder) for x in group if x.batch.fence}
+        if await queries.append_fenced(db, entries, sorted(fences)):
             return {}, False
     return await db.atomically(_check_and_write, group)
 

@@ -144,6 +144,20 @@ class LeaseContract:
         await commit(store, take())
         assert (await lease_of(store)).epoch == 1
 
+    async def test_a_lease_that_is_made_again_fences_its_old_holder(self, store: Store) -> None:
+        await commit(store, take())
+        await commit(store, Forget(), fence=FIRST)
+        await commit(store, take(holder="two"))
+        for holder in ("one", "Two", "two "):
+            for write in (Append("line", [entry(1)]), Release(), Forget()):
+                with pytest.raises(LeaseLost):
+                    await store.commit(Batch(SCOPE, [write], FIRST, holder))
+        rivals = enumerate(("one", "two", "one", "two"), 1)
+        batches = [Batch(SCOPE, [Append("line", [entry(n)])], FIRST, who) for n, who in rivals]
+        assert await outcomes(map(store.commit, batches)) == [LeaseLost, None, LeaseLost, None]
+        await store.commit(Batch(SCOPE, [Append("line", [entry(5)]), Release()], FIRST, "two"))
+        assert await positions(store) == [2, 4, 5]
+
     async def test_a_renewal_keeps_a_lease_from_others(self, store: Store) -> None:
         await commit(store, take(ttl=BRIEF), take("other", ttl=BRIEF))
         await until_due(store)
