@@ -4,17 +4,19 @@ import sys
 
 import pytest
 
-from onceward import Agent, Budget, OncewardError, tool, workflow
+from onceward import Agent, Budget, OncewardError, step, tool, workflow
 from onceward.agents.budget import BUDGET
 from onceward.engine.children import Children
 from onceward.models.protocol import Reply, Text
 from onceward.records import Usage
 from onceward.stores import store_from
+from onceward.stores.memory import MemoryStore
 from onceward.stores.protocol import Query
 from onceward.testing import ScriptedModel, call, prompt_of, results_of, turn_of
 from onceward.testing.crash import Crashed, CrashingStore
 from onceward.toolsets.delegation import Delegation
 from tests.support.toolsets import ROOT
+from tests.support.world import until
 
 CAP = {"max_tokens": 100}
 helper = Agent("budget-helper", settings=CAP)
@@ -293,3 +295,32 @@ async def test_agents_that_died_with_reservations_stop_at_a_gate_and_go_on(engin
         await engine.work(until_idle=True)
         assert [run.status for run in await engine.runs()] == ["completed"] * 3
     assert len(model.requests) == 2
+
+
+async def test_what_a_run_held_when_it_died_does_not_keep_its_agent_waiting(engine):
+    async def freeze(request):
+        await asyncio.Event().wait()
+
+    @step(effect="read")
+    async def approve_and_watch() -> str:
+        [gate] = await later.gates()
+        return (await later.recover(gate.run_id, approve=[gate])).gates[0].kind
+
+    @workflow
+    async def lead(ctx, plans: bool) -> str:
+        await ctx.spawn(looker, "Go")
+        if plans:
+            await ctx.agent("Plan", settings=CAP, model=frozen)
+        return await approve_and_watch()
+
+    store, frozen = MemoryStore(), ScriptedModel(freeze, price=(0, 100))
+    async with engine(looking(), store) as first, engine(looking(), store) as later:
+        dying = asyncio.create_task(first.run(lead(True), budget=Budget(usd=0.025)))
+        await until(lambda: frozen.requests)
+        await until(first.gates)
+        await first.agents.settle()
+        [run] = await first.runs(workflow="lead")
+        await store.renew([(first.scope, run.line, 1)], -1)
+        async with asyncio.timeout(5):
+            assert (await later.resume(run, args={"plans": False})).output == "budget"
+        await asyncio.gather(dying, return_exceptions=True)

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+from decimal import Decimal
 
 import pytest
 
-from onceward import Denied, Engine, step, workflow
+from onceward import Agent, Denied, Engine, step, tool, workflow
+from onceward.testing import ScriptedModel
+from tests.support.fleet import refused
 
 
 @pytest.fixture
@@ -154,3 +157,64 @@ async def test_an_edit_that_avoids_the_failure_of_a_parked_run_asks(edit, engine
     [gate] = (await engine.resume(run, args=edit)).gates
     assert gate.kind == planned.gate == ("repeat" if "address" in edit else "question")
     assert ("refund" in gate.message) == ("address" in edit)
+
+
+async def test_a_read_that_saw_a_write_undone_runs_again_once_the_write_is_back(engine, ship, log):
+    @step(effect="idempotent")
+    async def put(state: str) -> None:
+        log.append(state)
+
+    @step(effect="read")
+    async def look(when: str) -> str:
+        await asyncio.sleep(0.02)
+        log.append(when)
+        return [state for state in log if state.endswith("bad")][-1]
+
+    @workflow
+    async def order(ctx) -> list[str]:
+        await put("charge bad")
+        before = await ctx.map(look, ["before"])
+        after = asyncio.ensure_future(ctx.map(look, ["after"]))
+        try:
+            await ship("bad")
+        except OSError:
+            await put("refund bad")
+            await after
+            raise
+        return [*before, *await after]
+
+    run = await engine.resume(await engine.run(order()))
+    assert (run.output, log.count("before")) == (["charge bad"] * 2, 1)
+
+
+async def test_an_answer_in_a_cancelled_runs_cleanup_is_checked_at_once(engine):
+    @workflow
+    async def order(ctx) -> None:
+        try:
+            await ctx.ask("Ship?")
+        finally:
+            await ctx.ask("Refund how much?", answer=Decimal)
+
+    run = await engine.cancel(await engine.run(order()))
+    with refused("gate.invalid_answer"):
+        await engine.answer(run.gates[0], "12,50")
+
+
+async def test_an_agent_that_is_spawned_after_a_failure_may_undo_an_effect(ship, send):
+    @tool
+    async def refund() -> None:
+        """The model does not call it, but the workflow's journal cannot know that."""
+
+    clerk = Agent("undoing-clerk", tools=[refund], model=ScriptedModel(["Done."]))
+
+    @workflow
+    async def order(ctx) -> None:
+        await send("charge")
+        try:
+            await ship("bad")
+        finally:
+            await (await ctx.spawn(clerk, "See to it.")).result()
+
+    async with Engine("memory:") as engine:
+        [gate] = (await engine.resume(await engine.run(order()))).gates
+    assert gate.arguments == {"text": "charge"} and "spawn" in gate.message

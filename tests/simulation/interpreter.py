@@ -167,6 +167,8 @@ class Interpreter:
         fields = {"identity": "", "flaky": False, "position": 0, "cleanup": False}
         caller, _ = self.plan(node, strand, **fields)
         strand.exact = False
+        if strand.handling:  # The agent has effects among its tools, whichever it goes on to call.
+            self.oracle.handle_with_an_effect()
 
         async def task():
             handle = await self.ctx.spawn(HELPER, caller.text)

@@ -102,7 +102,10 @@ class Oracle:
         if caller.kind in EFFECTS:
             self._live_effects[self.run, caller.identity] = caller
             if caller.handling:
-                self._first_handling = min(self._first_handling, self.run)
+                self.handle_with_an_effect()
+
+    def handle_with_an_effect(self):
+        self._first_handling = min(self._first_handling, self.run)
 
     def start(self, current, caller):
         """A step, tool or model request begins."""
@@ -298,7 +301,22 @@ class Oracle:
         for other in self.executions.values():
             if other.caller.kind in EFFECTS and other.caller.identity and other.run > execution.run:
                 asked = self._first_asked.get((other.run, caller.text), math.inf)
-                voids = not other.restores or (before.cleanup and execution.run < self.retried)
+                voids = not other.restores or self._is_of_the_undone_world(execution, other)
                 if asked > other.started and voids and other.caller.is_related_to(before):
                     return f"{other.stamp} overtook it"
         return ""
+
+    def _is_of_the_undone_world(self, execution, restoring):
+        """Whether it is a cleanup of what `restoring` puts back, or ended after one had begun."""
+        if execution.run >= self.retried:
+            return False
+        if execution.caller.cleanup and execution.caller.kind in EFFECTS:
+            return True
+        restored = max(restoring.restores, key=lambda other: other.started)
+        return any(
+            other.caller.cleanup
+            and other.caller.kind in EFFECTS
+            and restored.stamp in other.caller.after
+            and other.started < execution.finished
+            for other in self.executions.values()
+        )

@@ -32,6 +32,11 @@ def test_no_seed_breaks_a_rule():
     assert counts["needless gate"] == 0
 
 
+@pytest.mark.parametrize("seed", [11159, 11584, 17752, 17958, 18561, 19958])
+def test_a_seed_that_has_shown_a_fault_breaks_no_rule(seed):
+    assert simulate(seed)["needless gate"] == 0
+
+
 def test_a_seed_goes_the_same_way_every_time():
     assert [*map(simulate, range(10))] == [*map(simulate, range(10))]
 

@@ -50,6 +50,8 @@ class Balance(Struct, frozen=True):
 class Share(Struct, array_like=True):
     spent: Usage
     held: Usage
+    epoch: int = 0
+    """Of its line's lease. Under a later epoch, no request is in flight for what it holds."""
 
 
 class BudgetRow(RowData):
@@ -168,7 +170,7 @@ class Account:
                 if self._exceeded(need):
                     # The row must show this line's share as it is now. Others wait for what it
                     # holds, which may date from before a crash, and wake it if the limit rises.
-                    share = Share(self.spent, self._held)
+                    share = self._share(context)
                     known = shared and (shared.limit, shared.shares.get(line)) == (
                         self.limit,
                         share,
@@ -187,15 +189,18 @@ class Account:
                     return "taken"
         if self._held.requests:
             return "here"
-        busy = [
-            (context.scope, line) for line, share in self._others.items() if share.held.requests
-        ]
+        others = self._others
+        busy = [(context.scope, line) for line, share in others.items() if share.held.requests]
         if not busy:
             return "short"
-        if not all(map(is_available, await context.read(lambda store, _: store.leases(busy)))):
+        leases = await context.read(lambda store, _: store.leases(busy))
+        if any(x.epoch == others[x.line].epoch and not is_available(x) for x in leases):
             return "elsewhere"
         # A line that has just settled and ended looks like one that died holding its share.
         return "short" if await self._fetch(context) == shared else "elsewhere"
+
+    def _share(self, context: CallContext) -> Share:
+        return Share(self.spent, self._held, context.epoch if self._held.requests else 0)
 
     def _committed(self) -> Usage:
         return sum((s.spent + s.held for s in self._others.values()), self.spent + self._held)
@@ -231,7 +236,7 @@ class Account:
 
     async def _store(self, context: CallContext, old: BudgetRow | None) -> bool:
         line = context.run.line
-        shares = {**self._others, line: Share(self.spent, self._held)}
+        shares = {**self._others, line: self._share(context)}
         shared = BudgetRow(old.line if old else line, self.name, self._base, self.limit, shares)
         shared.rev = old.rev if old else 0
         raised = self._others if old and old.limit != self.limit else ()

@@ -98,17 +98,17 @@ class LiveExecution(Replayer):
         """Cancel the workflow, once it has replayed to where it stood. Call this only once."""
         self._cancel_due, self._state.hold = True, self._state.hold or asyncio.Future()
         if self.index.cancelled_at:
-            self.due = self.index.cancelled_at, self._cancel_body
+            self.due = self.index.cancelled_at, self.cancel_body
         self.schedule()
 
-    def _cancel_body(self) -> None:
-        self._cancel_due, self.cancelled, self.is_troubled = False, True, True
+    def cancel_body(self) -> None:
+        self._cancel_due = False
         if not self.index.cancelled_at:
             self._state.write_before_effects("cancelled", {})
             for gate in self.gates.open():
                 if not self.gates.is_awaited(gate.id):  # Otherwise its call withdraws it.
                     self._state.store_gate(replace(gate, state="withdrawn"))
-        self.main.cancel()
+        super().cancel_body()
 
     def drain(self) -> None:
         """Start no more calls."""
@@ -222,7 +222,7 @@ class LiveExecution(Replayer):
         if self._cancel_due:
             # Results that are on their way come first, as they will on a replay.
             if deliverable := not (self.committed or self._committing):
-                self._cancel_body()
+                self.cancel_body()
             return deliverable
         if state.hold and not self._draining:
             state.hold.set_result(None)

@@ -55,6 +55,8 @@ class DryRun(Replayer):
     async def _replay(self) -> None:
         self._reused: list[Planned] = []
         self._done: asyncio.Future[None] = self.host_loop.create_future()
+        if self.index.cancelled_at:
+            self.due = self.index.cancelled_at, self.cancel_body
         self.begin()
         try:
             await self._done
@@ -118,8 +120,6 @@ class Recovery(DryRun):
 
     async def rehearse(self) -> Departure | None:
         """Where the code leaves the run's path. A completed run must also end as it did."""
-        if self.index.cancelled_at:
-            self.due = self.index.cancelled_at, lambda: self.main.cancel()
         await self._replay()
         if (departure := self.departure()) or self.run.status != "completed":
             return departure

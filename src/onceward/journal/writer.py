@@ -11,7 +11,9 @@ from typing import Any, ParamSpec, TypeVar
 from onceward.clock import TIMEOUT_TICKS, loop_timeout
 from onceward.errors import OncewardError
 from onceward.journal.entries import split
+from onceward.journal.runs import RUN
 from onceward.jsontext import loads
+from onceward.records import ENDED
 from onceward.stores.protocol import (
     Acquire,
     Append,
@@ -131,6 +133,11 @@ async def _landed(store: Store, batch: Batch) -> bool:
     for written in rows:
         row = await store.get(scope, written.kind, written.key)
         if row and row.rev == written.rev + 1 and row.data == written.data:
+            return True
+        # The next owner has written the run's row again. That hides a park, which then no longer
+        # matters, but an ending counts only if the row still shows it.
+        moved_on = row and written.kind == RUN and _frees(batch) and row.rev > written.rev + 1
+        if row and moved_on and (written.state not in ENDED or row.state == written.state):
             return True
     # With no row to show it, a release has done its work if the lease is no longer ours.
     return not rows and _frees(batch)

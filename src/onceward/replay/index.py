@@ -269,7 +269,8 @@ class ReplayIndex:
     def overtake(self, path: str, restored: IndexedRecord | None = None) -> list[int]:
         """Void the unused step records in a branch, and in the branches around and inside it.
 
-        An effect that only puts back what `restored` did voids nothing but cleanups.
+        An effect that only puts back what `restored` did voids only the cleanups, and the steps
+        that ran after one of them, since those saw the world without it.
         """
         if not self.earlier:
             return []
@@ -277,12 +278,25 @@ class ReplayIndex:
             anywhere = restored.seq in self._undone_elsewhere
             related = [k for k in self.cleanups if anywhere or _are_related(path, branch_of(k))]
             overtaken = [record for key in related for record in self.earlier.get(key, ())]
+            undone_at = [x for key in related if (x := self.cleanups[key].before) > restored.seq]
+            if undone_at:
+                first, later = min(undone_at), self._after_a_cleanup
+                overtaken += [
+                    x for x in later if x.seq > first and _are_related(path, branch_of(x.key))
+                ]
         else:
             overtaken = self._remove_from_tree(path)
         overtaken = [record for record in overtaken if not (record.taken or record.void)]
         for record in overtaken:
             record.void = True
         return [record.seq for record in overtaken]
+
+    @cached_property
+    def _after_a_cleanup(self) -> list[IndexedRecord]:
+        """The step records that follow the first cleanup, without the cleanups themselves."""
+        first = min(cleanup.before for cleanup in self.cleanups.values())
+        later = (x for x in self.unused() if x.seq > first and x.key not in self.cleanups)
+        return [record for record in later if record.effect in STEP_EFFECTS]
 
     def _remove_from_tree(self, path: str) -> list[IndexedRecord]:
         tree, removed, below = self._tree, [], [path]

@@ -110,6 +110,10 @@ class Replayer(Execution):
             if strays:
                 await asyncio.gather(*strays, return_exceptions=True)
 
+    def cancel_body(self) -> None:
+        self.cancelled = self.is_troubled = True
+        self.main.cancel()
+
     def request(self, call: ReplayedCall, site: CallSite) -> asyncio.Future[Any]:
         branch = site.branch
         call.site, call.history, call.basis = site, branch.history, branch.basis
