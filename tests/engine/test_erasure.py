@@ -277,3 +277,18 @@ async def test_another_runs_gate_no_longer_shows_an_erased_call(site, before):
         run = await engine.recover(run)
         run = await engine.recover(run, approve=run.gates)
     assert (await engine.get(run)).output == "booked"
+
+
+async def test_a_key_that_is_erased_while_a_call_reads_its_result_is_asked_about(memory):
+    engine, eraser = await memory.engine(), await memory.engine()
+    await engine.run(refunding("raced"), tags=ADA)
+
+    async def load(scope, stream, *arguments):
+        if stream.startswith("effect."):
+            await eraser.erase(tags=ADA)
+        return await memory.world.store.load(scope, stream, *arguments)
+
+    engine.store.load = load
+    [gate] = (await engine.run(refunding("raced"), tags=BOB)).gates
+    assert "erased" in gate.message and "raced" not in str(gate.earlier)
+    assert refunds.count("raced") == 1

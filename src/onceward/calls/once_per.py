@@ -38,7 +38,7 @@ class KeyedCall:
         async with context.turn_at(identifier(call.name, call.once_key)):
             key, row = await self._settled_row()
             earlier = await self._execution_in(row) if row else None
-            if row and earlier and row.state == "returned" and row.key == key:
+            if row and earlier and earlier.record and row.state == "returned" and row.key == key:
                 earlier = self._if_undone(earlier) or earlier
                 if not call.undone_by:
                     call.take_result(context, earlier)
@@ -94,6 +94,9 @@ class KeyedCall:
     async def _execution_in(self, row: KeyedEffect) -> IndexedIntent:
         earlier = IndexedIntent(**asdict(row.intent), run_id=row.run_id)
         earlier.record = None if row.state == "started" else await self._context.read(row.result)
+        is_missing = earlier.record is None and row.state in ("returned", "failed")
+        if is_missing and await self._context.read(keyed_effect, row.key) != row:
+            raise Conflict("The key")  # An erasure came between the two reads.
         return earlier
 
     async def _pass_gates(self, row: KeyedEffect | None, earlier: IndexedIntent | None) -> bool:

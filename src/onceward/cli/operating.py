@@ -32,7 +32,7 @@ async def cancel(
     ] = False,
 ) -> int:
     """Stop a run, or all that match, and let their `finally` blocks finish."""
-    from onceward.records import UNFINISHED
+    from onceward.records import OPEN, UNFINISHED
 
     if (run := which.one()) is None:
         return await _cancel_all(context, which, force)
@@ -40,17 +40,20 @@ async def cancel(
     async with context.engine(read_only=True) as engine:
         origin = await engine.origin(run)
         found: Run[Any] = await engine.get(origin.id, raw=True)
-    if found.status in UNFINISHED and not force:
+    if found.status in OPEN and not force:
         try:
             return_to(origin)
         except OncewardError as error:
             context.out.say(f"{NO_CLEANUP}: {error}")
     async with context.engine(store, owner=os_user()) as engine:
         found = await engine.get((await engine.cancel(found.id, force=force)).id, raw=True)
+    if found.status == "diverged" and found.error:
+        raise OncewardError("run.cancelling", found.error.message)
     if found.status == "parked":
         raise OncewardError(
             "run.cancelling",
-            f"Run {found.id} is {found.waiting}. See: {context.command_line('show', found.id)}",
+            f"Run {found.id} is {found.waiting}. See: {context.command_line('show', found.id)}. "
+            f"To end it without its cleanup: {context.command_line('cancel', found.id)} --force",
         )
     if found.status in UNFINISHED:
         raise OncewardError(

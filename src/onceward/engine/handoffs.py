@@ -73,7 +73,7 @@ async def receive(runtime: Runtime, lease: Lease) -> Lease | None:
     own, run = offer_of(runtime, lease.scope), await Launcher(runtime, lease.scope).head(lease.line)
     if run and run.refusal and run.status in OPEN:
         untried = Refused(run.workflow, run.refusal.by).suits(own, lease.scope)
-        # A run that is being stopped must end, even if no code that matches it is left.
+        # Code that does not match can still stop a run that has no effect to undo.
         stopping = run.is_overdue(runtime.clock.now()) or await cancel_reason(
             runtime.store, lease.scope, run.id
         )

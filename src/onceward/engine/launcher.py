@@ -38,8 +38,9 @@ from onceward.journal.runs import (
     run_of,
 )
 from onceward.journal.writer import retry_conflicts
-from onceward.records import OPEN, UNFINISHED, Budget, Decision, Failure, Preview, Usage
+from onceward.records import OPEN, Budget, Decision, Failure, Preview, Usage
 from onceward.replay.index import ReplayIndex
+from onceward.replay.stopping import must_clean_up, without_cleanup
 from onceward.stores.protocol import (
     Acquire,
     Append,
@@ -193,7 +194,8 @@ class Launcher:
             if (seen and not is_available(seen)) or first_seen not in (None, source.id):
                 raise _claimed(source)
             first_seen = source.id
-            if _is_unwinding(source, snapshot, revision):
+            stopped = _is_unwinding(source, snapshot, revision)
+            if stopped and not revision.keep:
                 if task := await self.recover(line, revision.program):
                     return task
                 raise _claimed(source)
@@ -208,14 +210,25 @@ class Launcher:
                 await keeping.preview(source.id)
                 snapshot.entries.extend(opening := keeping.entries())
                 writes.append(Append(line, opening))
+                if stopped:
+                    writes += await self._stop_again(source, run, keeping)
             known = with_labels_checked(snapshot.known_to(run), revision)
             writes += supersede(source, run, known.gates)
             lease = await self.acquire(seen, run, lambda: [*writes, *run.put("arguments")])
+            known.cancelling = stopped
             # Until this grant, a holder whose lease had expired could still append.
             settled = None if seen and seen.holder else known
             return self.runtime.launch(lease, run, program, known=settled)
 
         return await attempt()
+
+    async def _stop_again(self, source: RunRow, run: RunRow, keeping: Keeping) -> list[Write]:
+        """Pass a cancel on to `run`, if its code comes to where `source` stood."""
+        if not all(record.taken for record in keeping.last_used()):
+            raise _cancelling(source)
+        reason = await cancel_reason(self.store, self.scope, source.id)
+        # With no request, it timed out, and `run` has the same deadline.
+        return await cancel_request(self.store, self.scope, run, reason) if reason else []
 
     async def preview(self, line: str, revision: Revision) -> Preview:
         return await self.preview_from(*await self._source(line), revision)
@@ -223,7 +236,7 @@ class Launcher:
     async def preview_from(
         self, source: RunRow, snapshot: LineSnapshot, revision: Revision
     ) -> Preview:
-        if _is_unwinding(source, snapshot, revision):
+        if _is_unwinding(source, snapshot, revision) and not revision.keep:
             raise _cancelling(source)
         program = revision.program or self.runtime.programs.require(source)
         run = await self._successor(source, snapshot, program, revision)
@@ -327,13 +340,15 @@ class Launcher:
         await self.runtime.put_off(lease, run, pause, why_not_taken(why))
 
     async def cancel_and_wait(self, line: str, by: str, force: bool = False) -> None:
-        """Return once the newest run has ended or its cleanup has parked, or after a while."""
+        """Return once the newest run has ended or its cleanup is waiting, or after a while."""
         pauses, loop = growing_pauses(0.002, 0.05), asyncio.get_running_loop()
         give_up_at = loop.time() + self.runtime.timing.cancel_grace + 5
         while loop.time() < give_up_at:
             await asyncio.shield(self.cancel(line, by, force))
             run = await newest_run(self.store, self.scope, line)
-            if not run or run.status not in OPEN or (run.unwinding and run.status == "parked"):
+            if not run or run.status not in OPEN:
+                return
+            if run.unwinding and run.status in ("parked", "diverged") and not force:
                 return
             await asyncio.sleep(next(pauses))
 
@@ -341,42 +356,65 @@ class Launcher:
     async def cancel(self, line: str, by: str, force: bool = False) -> None:
         """Ask the line's newest run to stop. If nothing can unwind it, end it here.
 
-        A cleanup that has begun is left for a process that has the code, unless `force` is set.
+        A run that has made an effect waits for a process that has its code, unless `force` is set.
         """
         store, scope = self.store, self.scope
         failure = Failure("run.cancelled", f"Cancelled by {clamp(by)}.")
         seen, run = await self.lease(line), await self.head(line)
         if run is None or run.status not in OPEN:
             return
-        free = seen is None or is_available(seen)
-        if free and (force or not await self._can_unwind(run)):
-            # Writing the row with the grant shows that it is still as it was read.
-            lease = await self.acquire(seen, run.changed(), run.changed().put)
-            run.rev += 1
-            return await self.runtime.end(lease, run, "cancelled", failure)
+        free, has_code = seen is None or is_available(seen), self.runtime.programs.find(run)
+        if free and (force or not run.epoch):
+            return await self._end_here(seen, run, failure, "the cancel was forced")
+        if free and not has_code:
+            is_served = is_offered(run, await offered(store, scope))
+            if not (is_served or await self._owes_cleanup(run)):
+                why = "no process had its code, and no effect had run"
+                return await self._end_here(seen, run, failure, why)
+            if run.status == "diverged" or not (is_served or run.unwinding):
+                return await self._leave_to_code(seen, run, failure, is_served)
         if not await cancel_reason(store, scope, run.id):
             # An ending removes the request, so the run may just have obeyed an earlier one.
             now = await newest_run(store, scope, line)
-            if not now or now.id != run.id or now.status not in UNFINISHED:
+            if not now or now.id != run.id or now.status not in OPEN:
                 raise Conflict(f"Run {run.id}")
             await self.runtime.commit(scope, *await cancel_request(store, scope, run, failure))
-        if free and self.runtime.programs.find(run) and (task := await self.recover(line)):
+        if free and has_code and (task := await self.recover(line)):
             await asyncio.wait([task])
 
-    async def _can_unwind(self, run: RunRow) -> bool:
-        """Whether the run has begun, and some process can or must run its `finally` blocks."""
-        if run.status == "diverged" or not run.epoch:
-            return False
-        store, scope = self.store, self.scope
-        if self.runtime.programs.find(run) or is_offered(run, await offered(store, scope)):
+    async def _owes_cleanup(self, run: RunRow) -> bool:
+        snapshot = await snapshot_of(self.store, self.scope, run.line)
+        if _is_unwinding(run, snapshot, Revision()):
             return True
-        return _is_unwinding(run, await snapshot_of(store, scope, run.line), Revision())
+        return must_clean_up(snapshot.known_to(run).index)
+
+    async def _hold(self, seen: Lease | None, run: RunRow, *writes: Write) -> Lease:
+        """Writing the row with the grant shows that it is still as it was read."""
+        lease = await self.acquire(seen, run.changed(), lambda: [*writes, *run.put()])
+        run.rev += 1
+        return lease
+
+    async def _end_here(self, seen: Lease | None, run: RunRow, failure: Failure, why: str) -> None:
+        if run.epoch and run.has_users_body:
+            failure = without_cleanup(failure, why)
+        await self.runtime.end(await self._hold(seen, run), run, "cancelled", failure)
+
+    async def _leave_to_code(
+        self, seen: Lease | None, run: RunRow, failure: Failure, is_served: bool
+    ) -> None:
+        """Make a cancelled run due for any worker that has its workflow, now or later."""
+        request = await cancel_request(self.store, self.scope, run, failure)
+        lease = await self._hold(seen, run, *request)
+        run.status, run.unwinding = "queued" if is_served else "parked", not is_served
+        run.waiting = "stopped, and its cleanup is waiting for a process that has its code"
+        run.epoch, run.error, run.ended_at, run.wakes_at = lease.epoch, None, None, None
+        await self.runtime.commit(self.scope, *run.put(), Release(0.0), fence=lease)
 
 
 def _is_unwinding(run: RunRow, snapshot: LineSnapshot, asked: Revision) -> bool:
-    """Whether its body was cancelled and its cleanup is unfinished. That takes no revision."""
+    """Whether it was stopped and its cleanup is unfinished. That takes no revision but `keep`."""
     own = (entry for entry in snapshot.entries if entry.part == run.id)
-    found = run.status in UNFINISHED and any(entry.kind == "cancelled" for entry in own)
+    found = run.status in OPEN and (run.unwinding or any(x.kind == "cancelled" for x in own))
     if found and (asked.arguments or asked.recheck or asked.redo or asked.budget):
         raise _cancelling(run)
     return found

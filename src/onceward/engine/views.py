@@ -125,4 +125,5 @@ def _waiting(run: RunRow, lease: Lease | None, topics: set[str]) -> str:
             "scope (--scope, or --all-scopes), or resume it"
         )
         needs = f"{reason.rstrip('.')}; now {needs}" if reason else needs
+    needs = f"stopped, and its cleanup has yet to run; {needs}" if run.unwinding else needs
     return f"its owner is gone; {needs}" if run.status == "running" else needs

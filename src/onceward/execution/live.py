@@ -30,6 +30,7 @@ from onceward.records import Event, Failure
 from onceward.replay.branches import Branch
 from onceward.replay.calls import CallSite, ReplayedCall, here
 from onceward.replay.replayer import Replayer, Workload
+from onceward.replay.stopping import cleanup_failure, must_clean_up
 from onceward.stores.protocol import Conflict, oversize
 from onceward.values.stored_errors import freeze
 
@@ -40,6 +41,8 @@ class LiveExecution(Replayer):
         self._state, self._writer = state, state.writer
         self._observers = state.environment.observers
         self.diverged: Failure | None = None
+        self.stops_elsewhere = False
+        """Whether edited code is stopping a run that has no effect to undo, at another place."""
         self.recovered = not self.run.deaths
         """Whether it has finished the calls during which the run's last owner died."""
         self._first_calls: list[ReplayedCall] = []
@@ -209,12 +212,8 @@ class LiveExecution(Replayer):
 
     def exhausted(self) -> bool:
         state = self._state
-        if not (self._follows or self._cancel_due):
-            if departure := self.departure():
-                # Nothing is written, since other code may yet follow the run.
-                self.diverged = departure.failure(self.run.id)
-                return False
-            self._follows, self.run.version, self.run.refusal = True, self.code_version, None
+        if not (self._follows or self._check_path()):
+            return False  # Nothing is written, since other code may yet follow the run.
         # While only reads are being rechecked, one entry can list all that came out the same.
         rechecking = self._confirmed and all(call.is_recheck for call in self.unstarted)
         if not rechecking or self.committed or self._committing or self._cancel_due:
@@ -238,6 +237,20 @@ class LiveExecution(Replayer):
                 if not call.future.done():
                     self.start(cast(Call, call))
         return False
+
+    def _check_path(self) -> bool:
+        """Whether this code may go on with the run. If it may not, `diverged` says why."""
+        run, stopping = self.run, self._cancel_due or self.cancelled
+        if not (departure := self.departure(stopping=stopping)):
+            run.version, run.refusal = self.code_version, None
+        elif not stopping:
+            self.diverged = departure.failure(run.id)
+        elif must_clean_up(self.index):
+            self.diverged, run.unwinding = cleanup_failure(departure, run.id), True
+        else:
+            self.stops_elsewhere = True
+        self._follows = not self.diverged
+        return self._follows
 
     def _hold_for(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Keep the workflow still until `work` is done. The run stops if that fails."""

@@ -15,6 +15,7 @@ from onceward.execution.state import RunState
 from onceward.journal.runs import CANCEL, RunRow, cancel_reason
 from onceward.journal.writer import Item, is_outage, patiently
 from onceward.records import ENDED, Event, Failure, Status
+from onceward.replay.stopping import without_cleanup
 from onceward.stores.protocol import Conflict, Lease, LeaseLost, Release, Remove, Write
 from onceward.values.stored_errors import failure_of
 
@@ -233,6 +234,8 @@ class Supervisor:
             execution.stop_calls(protected=True)
         if not execution.quiet:
             await self._write([])  # Results on their way to the store count toward the usage.
+        if error and execution.stops_elsewhere and self.run.has_users_body:
+            error = without_cleanup(error, "the code no longer matches, and no effect had run")
         run = self._row(status, error, output)
         writes: list[Write] = []
         release = Release(0.0 if status == "queued" else None)

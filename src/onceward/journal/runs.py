@@ -102,7 +102,7 @@ class RunRow(RowData, kw_only=True):
     wakes_at: float | None = None
     waiting: str = ""
     unwinding: bool = False
-    """Whether it was cancelled, and has parked at a gate in its cleanup."""
+    """Whether it was stopped, and its cleanup waits: for a person, a timer or matching code."""
     awaits: list[str] = []
     """The other lines that it last parked waiting for."""
     signals: list[str] = []
@@ -158,6 +158,11 @@ class RunRow(RowData, kw_only=True):
     def first_line(self) -> str:
         """Tasks' ids are made from it, so that they are the same in a fork as in its source."""
         return self.fork.first_line if self.fork else self.line
+
+    @property
+    def has_users_body(self) -> bool:
+        """An agent's task has no `finally` blocks, and a script's do not run after a cancel."""
+        return not (self.script or ":" in self.workflow)
 
     def is_overdue(self, now: float) -> bool:
         return self.deadline is not None and self.deadline <= now

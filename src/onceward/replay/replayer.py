@@ -28,6 +28,7 @@ from onceward.replay.explain import Departure, Explainer, missed_gate, missed_re
 from onceward.replay.index import Rank, ReplayIndex
 from onceward.replay.loop import HANDLING, SetTimer, WorkflowLoop
 from onceward.replay.matching import match
+from onceward.replay.stopping import missed_wait
 from onceward.values.codecs import summarise
 
 SLICE_SECONDS = 0.02
@@ -265,15 +266,25 @@ class Replayer(Execution):
                 return call.future.set_exception(value)
         call.future.set_result(value)
 
-    def departure(self) -> Departure | None:
-        """Once nothing is left to replay: where the code has left the run's own path, if it has."""
+    def departure(self, *, stopping: bool = False) -> Departure | None:
+        """Once nothing is left to replay: where the code has left the run's own path, if it has.
+
+        A body that is `stopping` must stand where the run stood, inside the same `try` blocks.
+        What its cleanup then does may have been edited.
+        """
+        index = self.index
         if self.cancelled:
+            at = index.cancelled_at
+            missed = at and any(record.rank < at for record in index.own.values())
+            return missed_record(index, self.unstarted, self.error) if missed else None
+        if index.own or index.own_doubts:
+            return missed_record(index, self.unstarted, self.error)
+        if self.run.version in ("", self.code_version):
             return None
-        if self.index.own or self.index.own_doubts:
-            return missed_record(self.index, self.unstarted, self.error)
-        if self.run.version not in ("", self.code_version):
-            return missed_gate(self.index, self.gates, self.unstarted)
-        return None
+        found = missed_gate(index, self.gates, self.unstarted)
+        if stopping and not (found or self.is_busy_elsewhere):
+            return missed_wait(index, self.gates, self.unstarted)
+        return found
 
     def blame(self, branch: Branch, error: BaseException) -> None:
         if branch.expiry and not self.closed:
