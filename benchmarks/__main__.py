@@ -7,20 +7,16 @@ is only reported.
 
 import argparse
 import json
-import subprocess
 import sys
-import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from unittest.mock import patch
 
 import psutil
 
 from benchmarks import harness
-from benchmarks.speed import chart, report
-from benchmarks.speed.plan import STORES, SYNCS, WORKLOADS, jobs
-from tests.support.databases import Postgres
+from benchmarks.speed import chart, conditions, report
+from benchmarks.speed.plan import NAMES, STORES, SYNCS, WORKLOADS, jobs
 
 CHART = harness.ROOT / "docs" / "images" / "speed.svg"
 
@@ -28,40 +24,33 @@ CHART = harness.ROOT / "docs" / "images" / "speed.svg"
 def parse(argv):
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    for name, choices in (("workloads", WORKLOADS), ("stores", STORES), ("sync", SYNCS)):
+    for name, choices in (("workloads", WORKLOADS), ("stores", STORES)):
         add(f"--{name}", nargs="+", choices=choices, default=list(choices))
-    add("--repeats", type=int, default=5)
-    add("--scale", type=float, default=1, help="multiplies every size")
+    add("--subjects", nargs="+", default=[], metavar="NAME[:VARIANT]", help=", ".join(NAMES))
+    add("--no-peers", dest="subjects", action="store_const", const=["onceward"])
     add("--all", action="store_true", help="add the peers and variants that were never the best")
-    add("--no-peers", action="store_true", help="measure Onceward alone")
+    add("--sync", nargs="+", choices=SYNCS, default=["normal"], help="`slow` adds 1 ms to each")
+    add("--repeats", type=int, default=3)
+    add("--scale", type=float, default=1, help="multiplies every size")
+    add("--nights", type=int, default=30, help="how often the first repeat of `refresh` refreshes")
     harness.add_peers_option(parser)
     add("--output", type=Path, metavar="FILE", help="JSON lines (default: in benchmarks/results)")
     add("--chart", type=Path, metavar="FILE", help="where to draw the chart")
     add("--report", type=Path, metavar="FILE", help="measure nothing, and report on these lines")
     options = parser.parse_args(argv)
-    narrowing = ("workloads", "stores", "sync", "repeats", "scale", "no_peers", "report")
+    selection = options.sync, options.stores, options.workloads
+    options.jobs = list(jobs(*selection, options.subjects, everyone=options.all))
+    for name in options.subjects:
+        if not any(jobs(*selection, [name])):
+            parser.error(f"{name!r} takes part in none of these workloads on these stores")
+    if not options.jobs:
+        parser.error("none of these workloads is measured on these stores with this sync")
+    if not 1 <= options.nights <= 100:
+        parser.error("--nights is from 1 to 100, since each changes another 1% of the documents")
+    narrowing = ("workloads", "stores", "subjects", "sync", "repeats", "scale", "report")
     if all(getattr(options, name) == parser.get_default(name) for name in narrowing):
         options.chart = options.chart or CHART
     return options
-
-
-def slow_sync(stack):
-    """The environment in which every sync takes 1 ms longer."""
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    folder.chmod(0o755)  # PostgreSQL may run as another user.
-    library = folder / "slow_fsync.so"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-o", library, harness.HERE / "slow_fsync.c"], check=True
-    )
-    return {"LD_PRELOAD": str(library)}
-
-
-def start_postgres(stack, environment):
-    with patch.dict("os.environ", environment):
-        server = stack.enter_context(Postgres())
-    if "LD_PRELOAD" in server.log():
-        sys.exit(f"PostgreSQL could not load the slow sync:\n{server.log()}")
-    return server
 
 
 def measure(job, n, python, servers, environment):
@@ -69,33 +58,63 @@ def measure(job, n, python, servers, environment):
         command = ["benchmarks.speed.workloads", job.subject, job.variant, job.workload, n, url]
         start = time.monotonic()
         with harness.child(python, *command, folder=folder, **environment) as process:
-            try:
-                value = harness.answer_of(process)
-            except harness.ChildFailed as error:
-                return {"error": str(error)}
+            value = harness.answer_of(process)
     return {"value": (value - start) * 1e3 if job.workload == "cold" else value}
 
 
+def measure_refreshes(job, n, python, nights):
+    """The first build, the first refresh and the last. The untimed ones share one process."""
+    spans = [(0, 0), (1, 1)] + [(2, nights - 1)] * (nights > 2) + [(nights, nights)] * (nights > 1)
+    with harness.fresh_store(job.store, {}) as (folder, _):
+        for first, last in spans:
+            command = ["benchmarks.speed.refresh", job.subject, n, first, last]
+            with harness.child(python, *command, folder=folder) as process:
+                figures = harness.answer_of(process, timeout=180 * (last - first + 1))
+            if last in (0, 1, nights):
+                yield {"night": last} | figures
+
+
+def start_servers(stack, stores, environment):
+    servers = {}
+    if stores & {"postgres", "distant"}:
+        servers["postgres"] = conditions.start_postgres(stack, environment)
+    if "distant" in stores:
+        servers["distant"] = stack.enter_context(conditions.DistantPostgres(servers["postgres"]))
+    return servers
+
+
 def run(options, results, stack):
-    peers = None if options.no_peers else options.peers_python or harness.install_peers()
+    subjects = {job.subject for job in options.jobs}
+    peers = None if subjects == {"onceward"} else options.peers_python or harness.install_peers()
+    restate = {"RESTATE_SERVER": harness.install_restate(peers)} if "restate" in subjects else {}
     harness.byte_compile()
-    environments = {sync: slow_sync(stack) if sync == "slow" else {} for sync in options.sync}
-    servers = {sync: {} for sync in options.sync}
-    if "postgres" in options.stores:
-        for sync, environment in environments.items():
-            servers[sync]["postgres"] = start_postgres(stack, environment)
+    environments, servers = {}, {}
+    for sync in options.sync:
+        environments[sync] = restate | (conditions.slow_sync(stack) if sync == "slow" else {})
+        stores = {job.store for job in options.jobs if job.sync == sync}
+        servers[sync] = start_servers(stack, stores, environments[sync])
     postgres = servers[options.sync[0]].get("postgres")
     results.add({"machine": harness.describe_machine(peers, postgres)})
+    if restate:
+        results.add({"machine": f"Restate's server is {harness.RESTATE_SERVER}."})
+    if distant := servers.get("normal", {}).get("distant"):
+        results.add({"machine": distant.describe()})
     before = psutil.cpu_times()
-    selection = options.sync, options.stores, options.workloads
     for repeat in range(options.repeats):
-        for job in jobs(*selection, peers=bool(peers), everyone=options.all):
+        for job in options.jobs:
             n = max(1, round(WORKLOADS[job.workload].size * options.scale))
             python = sys.executable if job.subject == "onceward" else peers
-            setting = job, n, python, servers[job.sync], environments[job.sync]
-            if job.workload == "cold" and repeat == 0:
-                measure(*setting)  # Byte-compiles every dependency that it imports.
-            results.add(job._asdict() | {"n": n} | measure(*setting))
+            row, setting = job._asdict() | {"n": n}, (servers[job.sync], environments[job.sync])
+            try:
+                if job.workload == "refresh":
+                    for night in measure_refreshes(job, n, python, 1 if repeat else options.nights):
+                        results.add(row | night)
+                    continue
+                if job.workload == "cold" and repeat == 0:
+                    measure(job, n, python, *setting)  # Byte-compiles all that it imports.
+                results.add(row | measure(job, n, python, *setting))
+            except harness.ChildFailed as error:
+                results.add(row | {"error": str(error)})
     results.add({"machine": harness.describe_steal(before)})
 
 

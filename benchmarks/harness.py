@@ -4,6 +4,7 @@ import compileall
 import json
 import os
 import platform
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -18,7 +19,16 @@ import psutil
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
-PEERS = ("langgraph", "dbos", "absurd-sdk", "cocoindex", "openai-agents", "pydantic-ai-slim")
+PEERS = (
+    "langgraph",
+    "dbos",
+    "absurd-sdk",
+    "cocoindex",
+    "restate-sdk",
+    "openai-agents",
+    "pydantic-ai-slim",
+)
+RESTATE_SERVER = "1.8.1"
 NO_TELEMETRY = {
     "COCOINDEX_DISABLE_USAGE_TRACKING": "1",
     "DO_NOT_TRACK": "1",
@@ -71,6 +81,25 @@ def answer_of(process, timeout=180):
     return json.loads(output.splitlines()[-1])
 
 
+def rows_of(python, module, *arguments, folder, **environment):
+    """The list of rows that a fresh process prints, or one row with its error."""
+    with child(python, module, *arguments, folder=folder, **environment) as process:
+        try:
+            return answer_of(process)
+        except ChildFailed as error:
+            return [{"error": str(error)}]
+
+
+def parse_with_cases(parser, argv, names):
+    """The options, and those of `names` that start with one of the other arguments."""
+    parser.add_argument("only", nargs="*", help=f"the starts of names among: {', '.join(names)}")
+    options = parser.parse_args(argv)
+    for start in options.only:
+        if not any(name.startswith(start) for name in names):
+            parser.error(f"no case starts with {start!r}; --help lists them")
+    return options, [name for name in names if name.startswith(tuple(options.only) or "")]
+
+
 def add_peers_option(parser):
     parser.add_argument(
         "--peers-python",
@@ -89,6 +118,24 @@ def install_peers():
         subprocess.run([python, "-m", "pip", "install", "-q", "-r", wanted], check=True)
         installed.write_text(wanted.read_text())
     return python
+
+
+def install_restate(peers_python):
+    """The path of Restate's server, from its makers' npm package, kept in the peers' environment.
+
+    This is the package with the program alone. The one that wraps it reports each install.
+    """
+    processor = {"aarch64": "arm64", "x86_64": "x64"}.get(platform.machine(), platform.machine())
+    package = f"@restatedev/restate-server-{sys.platform}-{processor}"
+    folder = Path(peers_python).parent.parent / f"restate-{RESTATE_SERVER}"
+    program = folder / "node_modules" / package / "bin" / "restate-server"
+    if not program.exists():
+        if not shutil.which("npm"):
+            sys.exit("Restate's server comes from npm. Install npm, or name other --subjects.")
+        progress(f"Installing Restate's server in {folder}")
+        options = "--silent", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix", folder
+        subprocess.run(["npm", "install", *options, f"{package}@{RESTATE_SERVER}"], check=True)
+    return str(program)
 
 
 def byte_compile():

@@ -1,4 +1,4 @@
-"""How late text is in another process, and what following a run costs.
+"""How late a model's text is in another process.
 
 python -m benchmarks.streaming
 """
@@ -11,14 +11,14 @@ import tempfile
 import time
 from contextlib import asynccontextmanager
 
-from onceward import Engine, step, workflow
+from onceward import Engine, workflow
 from onceward.models.protocol import Reply, Text
 from onceward.records import Usage
 from onceward.server import create_app, tokens
 from tests.support.databases import Postgres
 from tests.support.served import listening
 
-DELTAS, STEPS = 300, 5_000
+DELTAS = 300
 
 
 class Clocked:
@@ -38,17 +38,6 @@ class Clocked:
 @workflow
 async def answer(ctx) -> None:
     await ctx.agent("What time is it?")
-
-
-@step(effect="read")
-async def tick(n: int) -> int:
-    return n
-
-
-@workflow
-async def count(ctx) -> None:
-    for n in range(STEPS):
-        await tick(n)
 
 
 @asynccontextmanager
@@ -78,16 +67,6 @@ async def connect(port, run, token):
     return reader, writer
 
 
-async def watch(port, run, token, clients):
-    async def drain(reader, writer):
-        while await reader.read(2**20):
-            pass
-
-    connections = [await connect(port, run, token) for _ in range(int(clients))]
-    print("ready", flush=True)
-    await asyncio.gather(*(drain(*connection) for connection in connections))
-
-
 async def delays(name, url, engine, port, token):
     async def through_library(run):
         async for event in engine.events(run):
@@ -99,7 +78,7 @@ async def delays(name, url, engine, port, token):
             if line.startswith(b'data: {"'):
                 yield (event := json.loads(line[6:]))["type"], event["text"]
 
-    async with child("work", url):
+    async with child(url):
         for follow in (through_library, through_http):
             late = []
             for _ in range(3):
@@ -110,28 +89,15 @@ async def delays(name, url, engine, port, token):
             print(f"{name}, {follow.__name__}: median {middle:.0f} ms, worst {worst:.0f} ms")
 
 
-async def crowds(name, engine, port, token):
-    for clients in (0, 20, 200):
-        run = await engine.start(count())
-        async with child("watch", port, run.id, token, clients) as watchers:
-            began, used = time.monotonic(), time.process_time()
-            await engine.recover(run)
-            took = time.monotonic() - began
-            await watchers.wait()
-            used = time.process_time() - used
-        print(f"{name}, {STEPS} steps, {clients} clients: {took:.2f} s, processor {used:.2f} s")
-
-
 async def measure(name, url):
     async with Engine(url) as engine, listening(create_app(engine, [])) as address:
         port, (token, _) = address.rpartition(":")[2], await tokens.create(engine, "view")
         await delays(name, url, engine, port, token)
-        await crowds(name, engine, port, token)
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        asyncio.run({"work": work, "watch": watch}[sys.argv[1]](*sys.argv[2:]))
+        asyncio.run(work(sys.argv[1]))
     else:
         with tempfile.TemporaryDirectory() as folder:
             asyncio.run(measure("SQLite", f"sqlite:///{folder}/store.db"))

@@ -8,10 +8,11 @@ import pytest
 
 from benchmarks import __main__ as speed
 from benchmarks import harness
+from benchmarks.growth import __main__ as growth
 from benchmarks.paid import __main__ as paid
 from benchmarks.paid.nightly import __main__ as nightly
 from benchmarks.speed import chart, report
-from benchmarks.speed.plan import WORKLOADS
+from benchmarks.speed.plan import WORKLOADS, jobs
 from benchmarks.wide import __main__ as wide
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
@@ -24,7 +25,9 @@ def leave_the_tree_alone(monkeypatch):
 
 def test_every_workload_gives_a_figure(tmp_path):
     output = tmp_path / "figures.jsonl"
-    options = "--no-peers --stores sqlite --sync normal --repeats 1 --scale 0.01 --output"
+    options = (
+        "--no-peers --stores sqlite --sync normal --repeats 1 --scale 0.01 --nights 2 --output"
+    )
     assert speed.main([*options.split(), str(output)]) == 0
     rows = [json.loads(line) for line in output.read_text().splitlines()]
     assert {row["workload"] for row in rows if "value" in row} == set(WORKLOADS)
@@ -53,6 +56,43 @@ def test_the_ratio_is_of_medians_and_against_the_best_durable_peer():
     text = report.markdown(figures)
     assert (text.count("| met |"), text.count("**missed**")) == (2, 1)
     assert harness.times(12) in ElementTree.fromstring(chart.draw(compared)).itertext()
+
+
+def test_a_refresh_is_compared_night_by_night_and_the_last_with_the_first():
+    job = {"sync": "normal", "store": "sqlite", "workload": "refresh", "n": 100}
+    figures = [
+        job | {"subject": subject, "variant": variant, "night": night, "value": us, "megabytes": mb}
+        for subject, variant, nights in (
+            ("onceward", "idempotent", [(0, 200, 8), (1, 50, 10), (30, 60, 14)]),
+            ("cocoindex", "default", [(0, 300, 5), (1, 100, 5), (30, 10, 5)]),
+        )
+        for night, us, mb in nights
+    ]
+    assert [line.ratio for line in report.compare(figures)] == [1.5, 2]
+    assert f"| 60 | {harness.times(1.2)} | 10; 14 | {harness.times(1.4)} |" in report.markdown(
+        figures
+    )
+
+
+@pytest.mark.parametrize(
+    ("wanted", "chosen"),
+    [
+        (["absurd"], ["absurd:tuned"]),
+        (["absurd:default", "onceward:once"], ["onceward:once", "absurd:default"]),
+        (["langgraph"], ["langgraph:default", "langgraph:pool"]),
+    ],
+)
+def test_subjects_are_picked_by_name_or_variant(wanted, chosen):
+    picked = jobs(["normal"], ["postgres"], ["many"], wanted)
+    assert [f"{job.subject}:{job.variant}" for job in picked] == chosen
+
+
+def test_growth_gives_a_ratio_for_work_and_for_watchers(tmp_path, capsys):
+    options = "messages/run watchers/paced --size 2 --repeats 1 --output"
+    assert growth.main([*options.split(), str(tmp_path / "growth.jsonl")]) == 0
+    printed = capsys.readouterr().out
+    assert "from a run | 2; 20 |" in printed
+    assert "| Steps of 5 ms |" in printed
 
 
 @pytest.mark.parametrize(("event", "least"), [("failed", 4), ("changed", 3)])

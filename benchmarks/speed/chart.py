@@ -6,12 +6,12 @@ from html import escape
 from benchmarks.harness import times
 from benchmarks.speed.plan import STORES, SYNCS
 
-WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 860, 250, 670, 96, 16, 14
+WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 900, 290, 710, 96, 16, 14
 STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #1f2328 }
 .title { font-size: 17px; font-weight: 600 } .soft { fill: #59636e; font-size: 12px }
 .page { fill: #fff } .grid { stroke: #d1d9e0 } .ink { stroke: #1f2328 }
-.sqlite { fill: #2f7ed8 } .postgres { fill: #e08a1e }
+.sqlite { fill: #2f7ed8 } .postgres { fill: #e08a1e } .distant { fill: #8250df }
 @media (prefers-color-scheme: dark) {
   text { fill: #f0f6fc } .soft { fill: #9198a1 }
   .page { fill: #0d1117 } .grid { stroke: #3d444d } .ink { stroke: #f0f6fc }
@@ -47,10 +47,10 @@ def draw(comparisons):
         _box(0, 0, WIDTH, y + 30, "page"),
         _text(20, 32, title, "title"),
         _text(20, 52, f"Onceward's default settings, with {SYNCS[sync]}. Log scale.", "soft"),
-        _mark(LEFT + 226, 72),
-        _text(LEFT + 238, 77, "Target"),
+        _mark(LEFT + 386, 72),
+        _text(LEFT + 398, 77, "Target"),
     ]
-    for at, (store, name) in zip((LEFT, LEFT + 96), STORES.items(), strict=True):
+    for at, (store, name) in zip((LEFT, LEFT + 96, LEFT + 212), STORES.items(), strict=True):
         frame += [_box(at, 66, 12, 12, store), _text(at + 18, 77, name)]
     for power in range(low, high + 1):
         at, style = x(2**power), "grid" if power else "ink"

@@ -1,8 +1,9 @@
 """What is measured, against whom, and the targets."""
 
+from itertools import product
 from typing import NamedTuple
 
-STORES = {"sqlite": "SQLite", "postgres": "PostgreSQL"}
+STORES = {"sqlite": "SQLite", "postgres": "PostgreSQL", "distant": "PostgreSQL 1 ms away"}
 SYNCS = {"normal": "the disk's own sync", "slow": "1 ms added to every sync"}
 NAMES = {
     "onceward": "Onceward",
@@ -11,8 +12,15 @@ NAMES = {
     "absurd": "Absurd",
     "openai_agents": "OpenAI Agents",
     "pydantic_ai": "Pydantic AI",
+    "restate": "Restate",
+    "cocoindex": "CocoIndex",
 }
-NOT_DURABLE = ("openai_agents", "pydantic_ai")
+OTHER_KINDS = {
+    "openai_agents": "no durability",
+    "pydantic_ai": "no durability",
+    "restate": "a server with its own log",
+}
+"""Peers that do another job, or do it in another way. Each kind gets a row of its own."""
 
 
 class Workload(NamedTuple):
@@ -20,15 +28,15 @@ class Workload(NamedTuple):
     size: int
     unit: str
     targets: dict[str, float]
-    """By store: how many times better than the best peer."""
+    """How many times better than the best peer, by store or by one of `OTHER_KINDS`."""
     peers: dict[str, str]
     """By store, as `subject:variant`. Those after the bar trail the best, and need `--all`.
 
-    A key that ends in "/slow" names the ones that lead when syncs are slow.
+    A key that ends in "/slow" names the ones that lead when syncs are slow. A workload is
+    measured with slow syncs only where it has such a key.
     """
     once: bool = False
     """Whether `once` steps are measured too."""
-    target_without_durability: float | None = None
     apart: str = ""
     """The title of a slower way to do the same, which has no target."""
 
@@ -41,11 +49,13 @@ WORKLOADS = {
         "{n:,} steps in sequence",
         1000,
         "µs/step",
-        {"sqlite": 3, "postgres": 2},
+        {"sqlite": 3, "postgres": 2, "distant": 1},
         {
-            "sqlite": "langgraph langgraph:graph | dbos dbos:tuned",
+            "sqlite": "langgraph langgraph:graph | dbos dbos:tuned restate",
             "postgres": "absurd | langgraph langgraph:graph dbos",
+            "distant": "absurd langgraph:pool | langgraph langgraph:graph dbos",
             "sqlite/slow": "langgraph",
+            "postgres/slow": "absurd",
         },
         once=True,
     ),
@@ -53,10 +63,12 @@ WORKLOADS = {
         "{n:,} concurrent steps",
         2000,
         "steps/s",
-        {"sqlite": 10, "postgres": 8},
+        {"sqlite": 10, "postgres": 8, "distant": 2},
         {
-            "sqlite": "langgraph | dbos dbos:tuned",
+            "sqlite": "langgraph | dbos dbos:tuned restate",
             "postgres": "absurd langgraph | langgraph:pool dbos",
+            "distant": "langgraph:pool | absurd langgraph dbos",
+            "sqlite/slow": "langgraph",
             "postgres/slow": "langgraph:pool",
         },
         once=True,
@@ -65,10 +77,12 @@ WORKLOADS = {
         "{n:,} concurrent runs of 10 steps",
         200,
         "steps/s",
-        {"sqlite": 10, "postgres": 8},
+        {"sqlite": 10, "postgres": 8, "distant": 2, "a server with its own log": 8},
         {
-            "sqlite": "langgraph | dbos dbos:tuned",
+            "sqlite": "langgraph restate | dbos dbos:tuned",
             "postgres": "absurd:tuned | absurd langgraph langgraph:pool dbos",
+            "distant": "absurd:tuned | absurd langgraph langgraph:pool dbos",
+            "sqlite/slow": "langgraph",
             "postgres/slow": "absurd:tuned langgraph:pool",
         },
         once=True,
@@ -84,14 +98,15 @@ WORKLOADS = {
         "One tool turn of an agent's {n}",
         20,
         "µs/turn",
-        {"sqlite": 5, "postgres": 5},
+        {"sqlite": 5, "postgres": 5, "distant": 2, "no durability": 2},
         {
             "sqlite": "langgraph langgraph:delta openai_agents | dbos:tuned pydantic_ai",
             "postgres": "langgraph langgraph:delta | dbos",
+            "distant": "langgraph langgraph:delta | langgraph:pool dbos",
             "sqlite/slow": "langgraph langgraph:delta",
+            "postgres/slow": "langgraph langgraph:delta",
         },
         once=True,
-        target_without_durability=2,
     ),
     "conversation": Workload(
         "Storage for {n:,} turns",
@@ -111,8 +126,21 @@ WORKLOADS = {
         20,
         "ms",
         {"sqlite": 1, "postgres": 1},
-        {"sqlite": "langgraph | dbos:polling", "postgres": "langgraph absurd | dbos"},
+        {
+            "sqlite": "langgraph | dbos:polling",
+            "postgres": "langgraph absurd | dbos",
+            "distant": "langgraph absurd | dbos",
+            "sqlite/slow": "langgraph",
+            "postgres/slow": "langgraph",
+        },
         apart="The same, as `answer` and then `recover`",
+    ),
+    "refresh": Workload(
+        "Refresh {n:,} documents, 1% changed",
+        10_000,
+        "µs/document",
+        {"sqlite": 1},
+        {"sqlite": "cocoindex"},
     ),
 }
 
@@ -123,23 +151,32 @@ class Job(NamedTuple):
     workload: str
     subject: str
     variant: str
+    night: int | None = None
+    """Of `refresh`: 0 is the first build, and 1 the first refresh."""
 
 
-def jobs(syncs, stores, workloads, *, peers=True, everyone=False):
+def jobs(syncs, stores, workloads, subjects=(), *, everyone=False):
     """One round. Onceward and its rivals on a workload are next to each other in time."""
-    for sync in syncs:
-        for store in stores:
-            for name in workloads:
-                workload = WORKLOADS[name]
-                if store not in workload.peers or (sync, name) == ("slow", "conversation"):
-                    continue
-                usual, _, others = workload.peers[store].partition("|")
-                entrants = ["onceward:idempotent"] + ["onceward:once"] * workload.once
-                entrants += ["onceward:apart"] * bool(workload.apart)
-                if peers and everyone:
-                    entrants += f"{usual} {others}".split()
-                elif peers:
-                    entrants += workload.peers.get(f"{store}/{sync}", usual).split()
-                for entrant in entrants:
-                    subject, _, variant = entrant.partition(":")
-                    yield Job(sync, store, name, subject, variant or "default")
+    for sync, store, name in product(syncs, stores, workloads):
+        workload = WORKLOADS[name]
+        peers = workload.peers.get(store if sync == "normal" else f"{store}/{sync}")
+        if peers is None:
+            continue
+        usual = ["onceward:idempotent"] + ["onceward:once"] * workload.once
+        usual += ["onceward:apart"] * bool(workload.apart) + peers.partition("|")[0].split()
+        possible = list(dict.fromkeys(usual + workload.peers[store].replace("|", " ").split()))
+        for entrant in _chosen(possible if everyone else usual, possible, subjects):
+            subject, _, variant = entrant.partition(":")
+            yield Job(sync, store, name, subject, variant or "default")
+
+
+def _chosen(usual, possible, wanted):
+    """`SUBJECT:VARIANT` picks that one. `SUBJECT` picks its usual variants, or else all of them."""
+    if not wanted:
+        return usual
+
+    def among(entrants, name):
+        return [one for one in entrants if name in (one, one.partition(":")[0], f"{one}:default")]
+
+    picked = {one for name in wanted for one in among(usual, name) or among(possible, name)}
+    return [one for one in possible if one in picked]

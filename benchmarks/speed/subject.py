@@ -49,5 +49,8 @@ class Subject:
         self.keep = AsyncExitStack().enter_async_context
         self.ids = (f"run{number}" for number in itertools.count())
 
+    def stop(self):
+        """End any process that `open` started."""
+
     async def many(self, runs):
         await asyncio.gather(*(self.sequence(STEPS_PER_RUN) for _ in range(runs)))

@@ -112,6 +112,7 @@ async def main(name, variant, workload, size, url):
     if workload != "cold":
         await (subject.converse(2) if agentic else subject.sequence(3))
     print(json.dumps(await globals()[workload](subject, n)), flush=True)
+    subject.stop()
     os._exit(0)  # Shutting down is in no figure, and takes DBOS a second.
 
 

@@ -75,23 +75,14 @@ def latency(request):
 def measure(name, n, servers, environment):
     with harness.fresh_store(CASES[name].store, servers) as (folder, url):
         command = sys.executable, "benchmarks.wide.cases", name, n, url
-        with harness.child(*command, folder=folder, **environment) as process:
-            try:
-                return harness.answer_of(process)
-            except harness.ChildFailed as error:
-                return [{"error": str(error)}]
+        return harness.rows_of(*command, folder=folder, **environment)
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.wide", description=__doc__)
-    parser.add_argument("only", nargs="*", help=f"the starts of names among: {', '.join(CASES)}")
     parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
     parser.add_argument("--output", type=Path, metavar="FILE")
-    options = parser.parse_args(argv)
-    for start in options.only:
-        if not any(name.startswith(start) for name in CASES):
-            parser.error(f"no case starts with {start!r}; --help lists them")
-    names = [name for name in CASES if name.startswith(tuple(options.only) or "")]
+    options, names = harness.parse_with_cases(parser, argv, CASES)
     results = harness.Results("wide", options.output)
     harness.byte_compile()
     with ExitStack() as stack:

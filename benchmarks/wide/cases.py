@@ -78,7 +78,6 @@ add("scripts/agents", "A script of concurrent agents", 500, sandboxed.script, ag
 add("scripts/calls", "A script of calls in sequence", 100, sandboxed.script, agents=False)
 add("mail/one", "mail to one agent", 100, conversations.mail, many=False)
 add("mail/many", "mail to that many agents", 50, conversations.mail, many=True)
-add("mail/late", "A named agent's nth message", 30, conversations.late_message)
 for store in ("sqlite", "postgres", "mysql"):
     add(f"names/{store}", f"a name on {STORES[store]}", 1000, conversations.names, store)
 add("compaction/steady", "Compacting as it goes", 200, conversations.compaction, at_once=False)

@@ -43,19 +43,6 @@ async def mail(url, n, title, many):
     yield Timing(f"Delivering {title}", delivered - sent, n, "message")
 
 
-async def late_message(url, n, title):
-    """The median of the five messages after the nth, from the send to the answer."""
-    texts = make_texts(200)
-    async with Engine(url, model=scripted(lambda request: str(len(request.messages)))) as engine:
-        [name] = await hired(engine, 1)
-        for count in (n, 5):
-            info, seconds = await median_of(
-                lambda i: engine.agents.send(name, texts[i % 200], wait=True), count
-            )
-    assert info.output == str(2 * (n + 5) + 1), info
-    yield Timing(title, seconds, 1, "message")
-
-
 async def names(url, n, title):
     from tests.agents.costs import roster
 

@@ -1,0 +1,1 @@
+"""How the cost of work that lives long grows with its size."""
