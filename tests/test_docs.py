@@ -63,6 +63,11 @@ def test_links_lead_to_files_and_headings(page):
     assert broken == []
 
 
+def test_the_manual_stays_short():
+    pages = [ROOT / "README.md", *MANUAL]
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) <= 33_600
+
+
 def test_the_index_leads_to_every_page():
     index = ROOT / "docs/README.md"
     listed = {file for file, _ in links_of(index)}

@@ -1,4 +1,14 @@
-"""The journal's format: the kinds of entry, and the splitting of large ones."""
+"""The journal's format: the kinds of entry, and the splitting of large ones.
+
+`SHAPES` gives the data of each kind, and the structs say what they mean. These have no struct:
+
+    cancelled   The body was cancelled here.
+    batch       Requests have gone to a provider's batch API.
+    queued      A task has taken a place in a session's queue.
+    value       Data in a stream other than a journal, such as large arguments or a session's turns.
+    chunk       A part of an entry over 3 MiB. A `chunked` entry follows the last part.
+    gap         Entries were lost, or an export was taken mid-run, so live `once` calls must ask.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,31 @@
-"""The file store's names and records. `docs/reference/file-store.md` describes them."""
+"""The file store's format: its files, their names, and the records in them.
+
+This is format 2. Format 1 has the same records. The directory holds:
+
+    journals/SCOPE/LINE.RUN.jsonl   One run's journal, as `entry` records.
+    ledger.jsonl                    Every `commit` since the snapshot, numbered from 1.
+    snapshot.jsonl                  A `header`, and then the `row`, `lease` and `journal` records.
+    lock, holder                    The writer's OS lock, and the process that last took it.
+    damaged.txt                     Damaged lines that were set aside, each after its file's name.
+
+Files have mode 600, and directories 700. A name of up to 64 lower-case letters, digits, `_` and
+`-` stands in a path as it is. Any other name, and any that Windows reserves, becomes a readable
+prefix and a hash.
+
+Each line is one JSON object. Its `op` is the tag of one of the structs below, which give its other
+fields. `data` is embedded JSON. Where that would not read back byte for byte, as with a line break,
+`data` is null and `text` holds the JSON as a string. Times are Unix times.
+
+All waiting batches go into one line of the ledger, which is synced. The journals are then extended
+without a sync, since the ledger can rebuild them. Compaction syncs the journals, replaces the
+snapshot atomically and empties the ledger. It runs at the last close, at an open after a crash, and
+when the ledger passes 4 MiB, or more in a large store.
+
+A reader cuts a torn last line, and ignores a byte order mark, CRLF and empty lines. It takes a
+missing file for an empty one. An entry that is lost, and that the ledger cannot rebuild, loads as
+one of kind `gap`. A lost line of the ledger or the snapshot loses its rows and leases. A newer
+`format` or an unknown `op` is refused.
+"""
 
 from __future__ import annotations
 
