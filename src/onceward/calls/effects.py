@@ -40,6 +40,7 @@ class EffectCall(Unrepeatable):
     """A call that observes or changes the world: a step or a tool."""
 
     kind = "step"
+    rests_empty_handed = True
     hands_over_errors = False
     """Whether an exception is a result for a model to read, and not a failure."""
     asked_at = 0
@@ -287,6 +288,7 @@ class EffectCall(Unrepeatable):
         self, context: CallContext, claim: Callable[[Intent], Sequence[Write]] | None = None
     ) -> Any:
         """Run the function. `claim` gives writes that commit with its intent."""
+        self.rests_empty_handed = False
         try:
             await self.prepare(context)
             await context.may_start()

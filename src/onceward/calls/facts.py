@@ -47,6 +47,7 @@ class Draw(Fact):
 class Question(Call):
     kind = "question"
     name = "ask"
+    rests_empty_handed = True
     influence = "effect"
 
     def __init__(self, question: str, answer: Codec, timeout: float | None) -> None:

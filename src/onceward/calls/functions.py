@@ -51,6 +51,7 @@ def identify(step: Subject, classes: Sequence[Any], execution: Execution) -> Ste
     held = contents.of(step.function)
     is_plain = isinstance(step.function, FunctionType) and not held[1][1]
     reached = fingerprint_of([*contents.code, *classes], step.defined_at)
+    execution.fingerprints.add(reached)
     body, has_state = execution.body, contents.mutable or bool(contents.variables)
     shared = not (
         reached.mutables.isdisjoint(body.mutables) and contents.variables.isdisjoint(body.changes)

@@ -105,6 +105,7 @@ class KeyedCall:
             return await call.pass_gates(context)
         if call.doubt and call.doubt.idempotency_key == earlier.idempotency_key:
             return await call.pass_gates(context)
+        call.rests_empty_handed = False  # The row may be erased or settled while the run is parked.
         shown = call.shown(earlier)
         if other_function(row.function, self._function):
             shown = replace(shown, differs=list(dict.fromkeys([*shown.differs, "data"])))

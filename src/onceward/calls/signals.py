@@ -32,6 +32,7 @@ class Receive(Call):
     effect = "pure"
     influence = "effect"
     name = "receive"
+    rests_empty_handed = True
 
     def __init__(self, name: str, codec: Codec, timeout: float | None) -> None:
         if timeout is not None and not (isinstance(timeout, int | float) and timeout < math.inf):

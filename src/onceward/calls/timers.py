@@ -16,6 +16,7 @@ class TimerCall(Call, Timeout):
     """The delay is no part of its key, so that jitter is not a divergence."""
 
     kind = "timer"
+    rests_empty_handed = True
 
     def __init__(self, name: str, delay: float) -> None:
         self.name = self.spec = name

@@ -51,6 +51,7 @@ class FunctionRun:
         self.arguments = arguments
         """A hash of those that the function was called with."""
         self.execution = execution = site.execution
+        execution.can_stay_warm = False
         task = identifier(execution.run.line, site.branch.path)
         self.site = replace(site, task=task, label=name)
         self._pace = SERVICES.get().run_resources.get(Pace, lambda: Pace(execution))

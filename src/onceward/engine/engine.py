@@ -30,6 +30,7 @@ from onceward.engine.schedules import Schedules
 from onceward.engine.sessions import Sessions
 from onceward.engine.telemetry import Telemetry, configured_observer
 from onceward.engine.tokens import TokenRows
+from onceward.engine.warm import WARM_BYTES, WarmRuns
 from onceward.engine.watchdog import Watchdog
 from onceward.engine.worker import Worker
 from onceward.errors import OncewardError
@@ -71,7 +72,7 @@ class Engine(Changes):
     `store` and `model` default to `ONCEWARD_STORE` and `ONCEWARD_MODEL`, and then to
     `onceward.toml`. `lease`, `append_timeout` and `park_after` are seconds. `max_age` (seconds),
     `max_entries` and `on_evicted` bound the roster of named agents. `overrides` replaces
-    providers of `Depends`, for tests.
+    providers of `Depends`, for tests. `warm_bytes` bounds the parked runs that stay in memory.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class Engine(Changes):
         lease: float = 30.0,
         append_timeout: float = 30.0,
         park_after: float = 60.0,
+        warm_bytes: int = WARM_BYTES,
         max_age: float | None = None,
         max_entries: int | None = None,
         on_evicted: Callable[[RosterEntry], object] | None = None,
@@ -102,6 +104,7 @@ class Engine(Changes):
         super().__init__(runtime, check_key("scope", scope), check_key("owner", owner))
         runtime.refuse = partial(refuse, runtime)
         runtime.leave_cleanup = partial(leave_cleanup, runtime)
+        runtime.warm = WarmRuns(warm_bytes)
         runtime.overrides.update(overrides or {})
         self._children, self._left_batches = Children(self.runtime), LeftBatches(self.runtime)
         self._watchdog: Watchdog | None = None

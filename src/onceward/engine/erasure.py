@@ -28,7 +28,7 @@ from onceward.engine.shared_budgets import hand_on_budgets
 from onceward.engine.traces import BELONGS, Traces
 from onceward.errors import OncewardError
 from onceward.journal.entries import read
-from onceward.journal.gates import GATE, gate_of, put_gate
+from onceward.journal.gates import GATE, changed_from_outside, gate_of, put_gate
 from onceward.journal.keyed_effects import KEYED_EFFECT, KeyedEffect, erased_message
 from onceward.journal.rows import unpack
 from onceward.journal.runs import RunRow, newest_run
@@ -170,7 +170,7 @@ class Erasure:
         if row and (earlier := (gate := gate_of(row)).earlier):
             earlier = replace(earlier, run_id="", arguments={}, result=None)
             blank = replace(gate, earlier=earlier, message=erased_message(gate.tool))
-            await self._commit(put_gate(blank, row.rev))
+            await self._commit(*changed_from_outside([put_gate(blank, row.rev)]))
 
     async def _note_leftovers(self, line: str) -> None:
         """Note where the line's text may also be, beyond the reach of its tags."""

@@ -25,7 +25,7 @@ from onceward.engine.versions import version_of
 from onceward.errors import OncewardError, clamp
 from onceward.execution.keeping import Keeping
 from onceward.execution.preview import CleanupCheck, DryRun
-from onceward.journal.gates import Gates, decide
+from onceward.journal.gates import Gates, decide, gate_of, stored_by
 from onceward.journal.leases import is_available, lease_of, new_holder
 from onceward.journal.runs import (
     CANCEL,
@@ -294,21 +294,31 @@ class Launcher:
         self, line: str, decisions: Mapping[str, Decision], program: Program[Any] | None
     ) -> asyncio.Task[RunRow] | None:
         """Decide gates and `recover`: in one commit, if they are those of a parked run."""
-        run, snapshot = await self._source(line)
-        seen, gates = snapshot.lease, snapshot.gates
+        seen, run, gates, snapshot = await self._parked(line)
         free = seen is not None and not seen.holder
         if free and run.status == "parked" and decisions.keys() <= gates.known.keys():
-            program, known = self._program_for(run, program), snapshot.known_to(run)
-            puts = [gates.decide(*item) for item in decisions.items()]
-            for id in decisions:
-                await check_values(self.runtime, self.scope, gates.known[id][0], program)
+            program = self._program_for(run, program)
+            puts = [gates.decision(*item) for item in decisions.items()]
+            for put in puts:
+                await check_values(self.runtime, self.scope, gate_of(put.row), program)
+            known = snapshot.known_to(run) if snapshot else None
             uncancelled = Remove(CANCEL, run.id, 0)  # It conflicts with a request to stop.
             with contextlib.suppress(Conflict):
                 lease = await self.acquire(seen, run, lambda: [*puts, uncancelled, *run.put()])
+                gates.fetched += map(stored_by, puts)
                 return self.runtime.launch(lease, run, program, known=known)
         check = partial(check_values, self.runtime, self.scope, program=program)
         await decide(self.store, self.scope, decisions, check)
         return await self.recover(line, program)
+
+    async def _parked(self, line: str) -> tuple[Lease | None, RunRow, Gates, LineSnapshot | None]:
+        """The line's lease, run and gates. Its journal is not read if the run is warm."""
+        if self.runtime.warm.has(self.scope, line):
+            seen, run = await self.lease(line), await self.head(line)
+            if run and (warm := self.runtime.warm.find(seen, run)):
+                return seen, run, warm.gates, None
+        run, snapshot = await self._source(line)
+        return snapshot.lease, run, snapshot.gates, snapshot
 
     async def take(
         self, lease: Lease, program: Program[Any] | None = None

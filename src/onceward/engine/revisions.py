@@ -36,6 +36,7 @@ _BLANK: dict[str, Any] = {
     "wakes_at": None,
     "waiting": "",
     "unwinding": False,
+    "parked_by": "",
     "awaits": [],
     "stalls": 0,
     "deaths": 0,

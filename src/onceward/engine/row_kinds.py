@@ -17,7 +17,7 @@ from onceward.agents.named.members import AGENT
 from onceward.agents.roster import NAME
 from onceward.agents.sessions import rows as sessions
 from onceward.engine.schedule_rows import SCHEDULE
-from onceward.journal.gates import GATE
+from onceward.journal.gates import GATE, GATE_NEWS
 from onceward.journal.keyed_effects import KEYED_EFFECT, stream_of
 from onceward.journal.rows import unpack
 from onceward.journal.runs import CANCEL, RUN, newest_run, run_of
@@ -50,6 +50,7 @@ def _callers(row: Row) -> list[str]:
 KINDS: dict[str, Kind] = {
     RUN: Kind(True, lambda row: [f"{row.key}.{field}" for field in run_of(row).spilled], _callers),
     GATE: Kind(True),
+    GATE_NEWS: Kind(True),
     CANCEL: Kind(True),
     **dict.fromkeys(SIGNAL_KINDS, Kind(True)),
     batches.BATCH: Kind(True, lambda row: batches.streams_of(row.key)),

@@ -28,6 +28,7 @@ from onceward.engine.slots import SLOT, slot_on
 from onceward.engine.snapshots import Known, snapshot_of
 from onceward.engine.suspects import conviction, is_suspect, why_kept_apart
 from onceward.engine.versions import version_of
+from onceward.engine.warm import Launch, WarmRuns
 from onceward.errors import OncewardError
 from onceward.execution.dependencies import Provider
 from onceward.execution.limits import SharedLimits
@@ -79,7 +80,7 @@ class Runtime:
         self.clock, self.timing, self.retention = clock, timing, retention
         self.limits = SharedLimits(store, clock)
         self.catalog = Catalog(config, clock, self.limits.pacer)
-        self.programs, self.threads = Programs(), Threads()
+        self.programs, self.threads, self.warm = Programs(), Threads(), WarmRuns()
         self.overrides: dict[Provider, Provider] = {}
         self.observers: list[Observer] = []
         self.readers, self.broadcasts = Readers(store), Broadcasts(store)
@@ -127,6 +128,7 @@ class Runtime:
             await self.hand_back(max(CLOSING_GRACE, left))
             if self.workers:
                 await asyncio.wait(self.workers)
+            await self.warm.close()
         finally:
             self.is_open = False
             self.threads.close()
@@ -237,8 +239,13 @@ class Runtime:
         claimed: bool,
         known: Known | None,
     ) -> RunRow:
-        done = await self._execute_once(lease, run, program, claimed, known)
-        del known  # Its index may be large, and a run that restarts may never end.
+        launch = Launch(program.definition, slot_on(self), WAITS_FOR_BATCHES.get())
+        done: Supervisor | RunRow
+        if warm := self.warm.take(lease, run, program, launch):
+            done = await self._wake(*warm, lease, run, claimed)
+        else:
+            done = await self._execute_once(lease, run, program, claimed, known)
+        del known, warm  # Its index may be large, and a run that restarts may never end.
         while isinstance(done, Supervisor) and done.restart:
             done = await self._execute_once(lease, done.run, program, claimed, None, done)
         return done.run if isinstance(done, Supervisor) else done
@@ -253,8 +260,6 @@ class Runtime:
         last: Supervisor | None = None,
     ) -> Supervisor | RunRow:
         """One pass of the body. `last` supervised the pass before, which asked to restart."""
-        task = asyncio.current_task()
-        assert task
         try:
             if last and last.restart:
                 spare, timeout = last.execution.signals.spare(), self.timing.append_timeout
@@ -286,13 +291,12 @@ class Runtime:
             raise
         if not known.index.last and not known.gates.known:
             run.version = workload.version
-        endings, observers = Endings(self.endings, self.notices), [*self.observers]
         environment = Environment(
             self.store,
             self.clock,
             self.timing,
-            endings,
-            observers,
+            Endings(self.endings, self.notices),
+            [],
             self.threads,
             self.limits,
             self.overrides,
@@ -301,7 +305,33 @@ class Runtime:
         )
         state = RunState(environment, lease, run, known.index, known.gates)
         execution = LiveExecution(state, workload)
-        supervisor = Supervisor(state, execution, cancelling=known.cancelling, attended=not claimed)
+        execution.can_stay_warm &= self.warm.limit > 0
+        launch = Launch(program.definition, slot_on(self), WAITS_FOR_BATCHES.get())
+        return await self._supervise(execution, launch, known.cancelling, claimed)
+
+    async def _wake(
+        self, execution: LiveExecution, launch: Launch, lease: Lease, run: RunRow, claimed: bool
+    ) -> Supervisor:
+        """Go on with a run that has stayed in memory."""
+        try:
+            if claimed:
+                await self._mark_running(lease, run)
+        except BaseException:
+            execution.close()
+            raise
+        if launch.slot and (task := asyncio.current_task()):
+            launch.slot.pass_to(task)
+        execution.wake(lease, run)
+        return await self._supervise(execution, launch, False, claimed)
+
+    async def _supervise(
+        self, execution: LiveExecution, launch: Launch, cancelling: bool, claimed: bool
+    ) -> Supervisor:
+        task, lease = asyncio.current_task(), execution.state.lease
+        assert task
+        observers = execution.state.environment.observers
+        observers[:] = self.observers
+        supervisor = Supervisor(execution, cancelling=cancelling, attended=not claimed)
         self.heartbeat.hold(lease, supervisor.observe)
         self._supervisors[task] = supervisor
         if self.closing or task in self._leaving:
@@ -312,6 +342,9 @@ class Runtime:
         except OncewardError:
             if supervisor.run.status != "failed":  # If it is, `end_blocked` took the lease away.
                 raise
+        finally:
+            if supervisor.is_warm:
+                self.warm.keep(execution, launch)
         return supervisor
 
     async def _recall(self, scope: str, run: RunRow) -> Known:
@@ -334,12 +367,15 @@ class Runtime:
         else:
             if is_suspect(run):
                 self._suspect = asyncio.current_task()
-            run.status, run.epoch, run.waiting, run.wakes_at = "running", lease.epoch, "", None
-            run.error = run.ended_at = None
-            await self.commit(lease.scope, *run.put(), fence=lease)
-            run.rev += 1
+            await self._mark_running(lease, run)
             return known
         return None
+
+    async def _mark_running(self, lease: Lease, run: RunRow) -> None:
+        run.status, run.epoch, run.waiting, run.wakes_at = "running", lease.epoch, "", None
+        run.error = run.ended_at = None
+        await self.commit(lease.scope, *run.put(), fence=lease)
+        run.rev += 1
 
     def _admits(self, run: RunRow) -> bool:
         if self._suspect is None or not is_suspect(run):
@@ -356,6 +392,7 @@ class Runtime:
 
     async def end(self, lease: Lease, run: RunRow, status: Status, error: Failure) -> None:
         """End a run without executing it, and free its lease."""
+        self.warm.drop(lease.scope, lease.line)
         run.status, run.error, run.ended_at = status, error, self.clock.now()
         run.waiting, run.wakes_at, run.epoch = "", None, lease.epoch
         endings = Endings(self.endings, self.notices)

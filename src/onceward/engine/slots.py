@@ -39,6 +39,10 @@ class Slot:
     def is_held(self) -> bool:
         return not (self.pool.stopping.is_set() or (self._task and self._task.done()))
 
+    def pass_to(self, task: asyncio.Task[RunRow]) -> None:
+        """A warm run keeps the slot that its body knows, and goes on in another task."""
+        self._task = task
+
     async def fill(
         self, launching: Awaitable[asyncio.Task[RunRow] | None]
     ) -> asyncio.Task[RunRow] | None:

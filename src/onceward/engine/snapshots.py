@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from onceward.journal.gates import GATE, Gates
+from onceward.journal.gates import GATE, GATE_NEWS, Gates
 from onceward.journal.runs import CANCEL, RUN, RunRow, run_of
 from onceward.replay.index import ReplayIndex
 from onceward.stores.protocol import Entry, Lease, Query, Store
@@ -40,8 +40,10 @@ class LineSnapshot(NamedTuple):
 
 async def snapshot_of(store: Store, scope: str, line: str) -> LineSnapshot:
     newest = Query(RUN, line, newest_first=True, limit=1)
-    found = await store.snapshot(scope, line, (newest, Query(GATE, line), Query(CANCEL, line)))
-    (runs, decisions, requests), gates = found.rows, Gates()
+    wanted = newest, Query(GATE, line), Query(GATE_NEWS, line), Query(CANCEL, line)
+    found = await store.snapshot(scope, line, wanted)
+    (runs, decisions, news, requests), gates = found.rows, Gates()
+    gates.news.update(row.key for row in news)
     for row in decisions:
         gates.learn(row)
     run = run_of(runs[0]) if runs else None

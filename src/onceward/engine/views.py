@@ -39,7 +39,7 @@ async def views(
     for run in runs:
         gates: list[Gate] = []
         if run.status in OPEN and run.epoch:
-            shown = (await open_gates(store, scope, run.line)).open()
+            shown = await _open_gates(runtime, scope, run, leases.get(run.line))
             gates = [gate for gate in shown if gate.run_id == run.id]
         gates += await _awaited_gates(store, scope, run)
         output = plain(run.output)
@@ -85,6 +85,14 @@ def bare_view(run: RunRow) -> Run[Any]:
         cwd=run.cwd,
         version=run.version,
     )
+
+
+async def _open_gates(runtime: Runtime, scope: str, run: RunRow, lease: Lease | None) -> list[Gate]:
+    """A warm run knows them, unless its line has been woken since it parked."""
+    warm = runtime.warm.find(lease, run)
+    if warm and lease and lease.signals == warm.state.signals_seen:
+        return warm.gates.open()
+    return (await open_gates(runtime.store, scope, run.line)).open()
 
 
 async def _awaited_gates(store: Store, scope: str, run: RunRow) -> list[Gate]:

@@ -38,6 +38,8 @@ class Call(ReplayedCall):
 
     needs_slot = True
     """Whether it counts as work under the `limit` of a fork."""
+    rests_empty_handed = False
+    """Whether it holds no connection, thread or clock of its own, and so can wait out a park."""
 
     async def perform(self, context: CallContext) -> Any:
         """Do the work, on the host's loop, and return JSON data. An exception is recorded."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from functools import partial
 from typing import Any, Literal, cast
@@ -24,6 +25,7 @@ from onceward.journal.entries import (
     Upgrade,
 )
 from onceward.journal.rows import FORMAT
+from onceward.journal.runs import RunRow
 from onceward.journal.writer import Item
 from onceward.jsontext import dumps
 from onceward.records import Event, Failure
@@ -31,20 +33,24 @@ from onceward.replay.branches import Branch
 from onceward.replay.calls import CallSite, ReplayedCall, here
 from onceward.replay.replayer import Replayer, Workload
 from onceward.replay.stopping import cleanup_failure, must_clean_up
-from onceward.stores.protocol import Conflict, oversize
+from onceward.stores.protocol import Conflict, Lease, oversize
 from onceward.values.stored_errors import freeze
 
 
 class LiveExecution(Replayer):
     def __init__(self, state: RunState, workload: Workload) -> None:
         super().__init__(state.run, state.index, state.gates, state.environment.clock, workload)
-        self._state, self._writer = state, state.writer
+        self.state, self._writer = state, state.writer
         self._observers = state.environment.observers
         self.diverged: Failure | None = None
         self.stops_elsewhere = False
         """Whether edited code is stopping a run that has no effect to undo, at another place."""
         self.recovered = not self.run.deaths
         """Whether it has finished the calls during which the run's last owner died."""
+        self.is_woken = False
+        """Whether it has stayed in memory through a park."""
+        # A body that is not deterministic should show at its first park, and not at a crash.
+        self.can_stay_warm = bool(self.index.last or self.gates.known)
         self._first_calls: list[ReplayedCall] = []
         self._live: dict[ReplayedCall, CallContext] = {}
         self._follows = self._cancel_due = self._draining = False
@@ -70,11 +76,11 @@ class LiveExecution(Replayer):
     @property
     def quiet(self) -> bool:
         """Whether nothing can move without a person, a signal or a timer."""
-        resting = self._state.resting
+        resting = self.state.resting
         return (
             self.idle
             and not self.is_busy_elsewhere
-            and not (self._committing or self._state.errands)
+            and not (self._committing or self.state.errands)
             and len(self._live) == len(resting)
             and not any(wait.woken.done() for wait in resting.values())
         )
@@ -99,7 +105,7 @@ class LiveExecution(Replayer):
 
     def cancel(self) -> None:
         """Cancel the workflow, once it has replayed to where it stood. Call this only once."""
-        self._cancel_due, self._state.hold = True, self._state.hold or asyncio.Future()
+        self._cancel_due, self.state.hold = True, self.state.hold or asyncio.Future()
         if self.index.cancelled_at:
             self.due = self.index.cancelled_at, self.cancel_body
         self.schedule()
@@ -107,25 +113,56 @@ class LiveExecution(Replayer):
     def cancel_body(self) -> None:
         self._cancel_due = False
         if not self.index.cancelled_at:
-            self._state.write_before_effects("cancelled", {})
+            self.state.write_before_effects("cancelled", {})
             for gate in self.gates.open():
                 if not self.gates.is_awaited(gate.id):  # Otherwise its call withdraws it.
-                    self._state.store_gate(replace(gate, state="withdrawn"))
+                    self.state.store_gate(replace(gate, state="withdrawn"))
         super().cancel_body()
 
     def drain(self) -> None:
         """Start no more calls."""
-        self._draining, self._state.hold = True, self._state.hold or asyncio.Future()
+        self._draining, self.state.hold = True, self.state.hold or asyncio.Future()
 
     def stop_calls(self, *, protected: bool) -> None:
         """Cancel the calls under way: the unprotected ones, or else all that are not resting."""
         for call, context in list(self._live.items()):
-            if call not in self._state.resting if protected else not context.protected:
+            if call not in self.state.resting if protected else not context.protected:
                 self._stop(context)
 
     def suspend(self, parking: bool) -> None:
-        for context in map(self._live.__getitem__, self._state.resting):
+        for context in map(self._live.__getitem__, self.state.resting):
             context.call.suspend(context, parking)
+
+    def stay_warm(self) -> bool:
+        """The run has parked. Keep still until `wake`, or return False if that is not possible."""
+        state = self.state
+        if not (self.can_stay_warm and self.quiet and self._writer.is_empty) or state.failure:
+            return False
+        if self._draining or not all(x.call.rests_empty_handed for x in self._live.values()):
+            return False
+        self._writer.close()
+        state.alarms.pause()
+        state.parking_alarms.pause()
+        return True
+
+    def call_at(self, gate_id: str) -> Call | None:
+        return next((x.call for x in self._live.values() if x.record.gate == gate_id), None)
+
+    def wake(self, lease: Lease, run: RunRow) -> None:
+        """Take up a warm run under a new lease. Its calls go on at `begin`."""
+        state, seen = self.state, self.state.signals_seen
+        state.take_over(lease, run, self._writer.extent)
+        self.run, self._writer, state.signals_seen = run, state.writer, seen
+        self._writer.on_commit, self._context = self._release_committed, contextvars.copy_context()
+        self.is_woken = True
+
+    def begin(self) -> None:
+        if not self.is_woken:
+            return super().begin()
+        self.suspend(parking=False)
+        self.state.alarms.resume()
+        self.state.parking_alarms.resume()
+        self.schedule()
 
     def flush_reused(self) -> None:
         """Journal which earlier records were released since the last time, and in what order."""
@@ -137,7 +174,7 @@ class LiveExecution(Replayer):
             confirmed, self._confirmed = self._confirmed, False
             if confirmed or self.committed or self._committing:
                 # Without it, a recovery would read again, or release those results before these.
-                self._state.write_before_effects("reused", entry)
+                self.state.write_before_effects("reused", entry)
             else:
                 self._writer.defer(Item("reused", dumps(entry)))
 
@@ -157,7 +194,7 @@ class LiveExecution(Replayer):
             self._writer.defer(Item("note", dumps(Note(type, text, now, site.phase))))
         if self._observers:
             event = Event(type=type, run_id=self.run.id, at=now, text=text, phase=site.phase)
-            self._state.emit(event)
+            self.state.emit(event)
 
     def blame(self, branch: Branch, error: BaseException) -> None:
         super().blame(branch, error)
@@ -192,11 +229,11 @@ class LiveExecution(Replayer):
                 record.key = call.key
                 self._writer.prefix(Item("kept", dumps(Kept({record.seq: call.key}))))
             if record.usage:
-                self._state.saved += record.usage
+                self.state.saved += record.usage
         elif record.run.created_at == self.run.created_at:
             self._last_released = record.seq
         if self._observers:
-            self._state.emit(record_event("reused", self.run.id, record, self.clock.now()))
+            self.state.emit(record_event("reused", self.run.id, record, self.clock.now()))
 
     def released(self, seq: int) -> None:
         self._last_released = seq
@@ -211,7 +248,7 @@ class LiveExecution(Replayer):
         self._follows = False
 
     def exhausted(self) -> bool:
-        state = self._state
+        state = self.state
         if not (self._follows or self._check_path()):
             return False  # Nothing is written, since other code may yet follow the run.
         # While only reads are being rechecked, one entry can list all that came out the same.
@@ -265,18 +302,18 @@ class LiveExecution(Replayer):
         self.loop.held = asyncio.run_coroutine_threadsafe(do(), self.host_loop)
 
     def settled(self) -> None:
-        if len(self._live) <= len(self._state.resting) or self.main.done() or self._draining:
-            self._state.attention.set()
+        if len(self._live) <= len(self.state.resting) or self.main.done() or self._draining:
+            self.state.attention.set()
 
     def fault(self, error: BaseException) -> None:
-        self._state.fault(error)
+        self.state.fault(error)
 
     def start(self, call: Call) -> CallContext:
         """Perform a call that has its key and its future."""
         self.explainer.explain(call)
         self._declare(call)
-        context = self._live[call] = CallContext(self._state, call)
-        self._state.performing += 1
+        context = self._live[call] = CallContext(self.state, call)
+        self.state.performing += 1
         # Not through the loop's task factory, which may run the task before it is assigned.
         context.task = asyncio.Task(
             self._perform(context), loop=self.host_loop, context=call.variables.copy()
@@ -293,10 +330,10 @@ class LiveExecution(Replayer):
         context.task.cancel()
         # A task that is cancelled before its first step never reaches its own handler.
         context.task.add_done_callback(lambda _: self._leave(context.call))
-        self._state.resting.pop(context.call, None)
+        self.state.resting.pop(context.call, None)
 
     def _leave(self, call: Call) -> None:
-        self._state.performing -= self._live.pop(call, None) is not None
+        self.state.performing -= self._live.pop(call, None) is not None
         self.settled()
 
     async def _perform(self, context: CallContext) -> None:
@@ -305,20 +342,20 @@ class LiveExecution(Replayer):
         started = self.clock.now()
         try:
             if self._observers:
-                self._state.emit(call_event("started", call))
+                self.state.emit(call_event("started", call))
             record.code = call.code()
             if around := AROUND_CALLS.get():
                 record.value = await around(context, partial(self._work, context))
             else:
                 record.value = await self._work(context)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if context.abandoned or self._state.failure:
+            if context.abandoned or self.state.failure:
                 return self._leave(call)
             failure = call.failure_from(error)
             call.raised, record.error, context.writes = type(failure), freeze(failure), []
         try:
             record.at = self.clock.now()
-            record.seconds = round(record.at - started, 3)
+            record.seconds = round(record.at - max(started, self.state.taken_at), 3)
             self._commit(context)
         except Exception as error:
             self.fault(error)
@@ -345,7 +382,7 @@ class LiveExecution(Replayer):
         del self._live[call]
         # The task refers to the context, and a cycle would wait for the collector.
         del context.task
-        self._state.performing -= 1
+        self.state.performing -= 1
         if call.is_recheck and call.previous and _is_unchanged(record, call.previous):
             return self.confirm(call, call.previous)
         if self._confirmed:
@@ -369,17 +406,17 @@ class LiveExecution(Replayer):
             self._check_recovery()
         self.committed.append((call, record, item.seq))
         if record.usage:
-            self._state.add_usage(record.usage)
+            self.state.add_usage(record.usage)
         if self._observers:
-            self._state.emit(record_event("result", self.run.id, record, record.at, str(item.seq)))
+            self.state.emit(record_event("result", self.run.id, record, record.at, str(item.seq)))
 
     def _check_recovery(self) -> None:
-        calls, resting = self._first_calls, self._state.resting
+        calls, resting = self._first_calls, self.state.resting
         while calls and (calls[-1] not in self._live or calls[-1] in resting):
             calls.pop()
         if not calls:
             self.recovered = True
-            self._state.attention.set()
+            self.state.attention.set()
 
     def _release_committed(self) -> None:
         """Release what a commit made durable, without waiting for another turn of the loop."""

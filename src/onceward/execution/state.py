@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -15,13 +15,14 @@ from onceward.clock import Clock
 from onceward.errors import OncewardError
 from onceward.execution.alarms import Alarms
 from onceward.execution.dependencies import Dependencies, Provider
+from onceward.execution.events import call_event
 from onceward.execution.limits import SharedLimits
 from onceward.execution.threads import Threads
 from onceward.journal.endings import Endings
 from onceward.journal.entries import IndexedRecord
 from onceward.journal.gates import Gates, put_gate
 from onceward.journal.runs import RunRow
-from onceward.journal.writer import Item, Writer, is_store_failure, patiently
+from onceward.journal.writer import Extent, Item, Writer, is_store_failure, patiently
 from onceward.jsontext import dumps
 from onceward.records import Event, Failure, Gate, RunInfo, Usage
 from onceward.replay.calls import ReplayedCall
@@ -60,7 +61,7 @@ class Environment(Struct):
     clock: Clock
     timing: Timing
     endings: Endings
-    observers: Sequence[Observer]
+    observers: list[Observer]
     threads: Threads
     limits: SharedLimits
     overrides: Mapping[Provider, Provider]
@@ -90,17 +91,9 @@ class RunState:
     def __init__(
         self, environment: Environment, lease: Lease, run: RunRow, index: ReplayIndex, gates: Gates
     ) -> None:
-        self.environment, self.lease, self.run = environment, lease, run
-        self.index, self.gates = index, gates
-        self.execution_id = new_id()
-        self.writer = Writer(
-            environment.store,
-            lease,
-            run.id,
-            index.last,
-            environment.timing.append_timeout,
-            self.fault,
-        )
+        self.environment, self.index, self.gates = environment, index, gates
+        self.take_thread = partial(environment.threads.take, lease.scope, run.line)
+        self.take_over(lease, run, Extent(index.last, index.size))
         self.usage = index.paid.get(run.id, Usage())
         self.saved = index.saved
         self.report_at = 0.0
@@ -124,8 +117,15 @@ class RunState:
         self.turns: dict[str, deque[asyncio.Future[None]]] = {}
         self._signals: list[asyncio.Future[None]] = []
         self._before_effects: asyncio.Future[int] | None = None
+
+    def take_over(self, lease: Lease, run: RunRow, extent: Extent) -> None:
+        """Make what lasts for one grant of the lease."""
+        environment, self.lease, self.run = self.environment, lease, run
+        self.execution_id, self.taken_at = new_id(), environment.clock.now()
+        self.signals_seen = lease.signals
+        timeout = environment.timing.append_timeout
+        self.writer = Writer(environment.store, lease, run.id, extent, timeout, self.fault)
         info = RunInfo(run.line, run.workflow, lease.scope, run.owner, dict(run.tags))
-        self.take_thread = partial(environment.threads.take, lease.scope, run.line)
         self.dependencies = Dependencies(info, environment.overrides, self.take_thread)
 
     def emit(self, event: Event) -> None:
@@ -178,15 +178,17 @@ class RunState:
 
     async def rest(self, call: ReplayedCall, wait: Wait, until: float | None) -> None:
         alarms = self.parking_alarms if wait.parks else self.alarms
-        timer = None if until is None else alarms.set(until, wait.woken)
-        self.resting[call] = wait
+        if until is not None:
+            alarms.set(until, wait.woken)
+        self.resting[call], rested_in = wait, self.execution_id
         self.on_rest()
         try:
             await wait.woken
         finally:
             self.resting.pop(call, None)
-            if timer:
-                timer.cancel()
+            alarms.clear(wait.woken)
+        if self.environment.observers and rested_in != self.execution_id:
+            self.emit(call_event("started", call))  # The run has been parked meanwhile.
 
     def store_gate(self, gate: Gate) -> asyncio.Future[bool]:
         """Resolves to False if a rival has changed the gate meanwhile."""
@@ -209,9 +211,10 @@ class RunState:
         self._signals.append(future := asyncio.Future[None]())
         return future
 
-    def signal(self) -> None:
-        """The line was woken, so every call that waits for another line should look again."""
+    def signal(self) -> bool:
+        """The line was woken, so all that wait for another line look again. False if none do."""
         waiting, self._signals = self._signals, []
         for future in waiting:
             if not future.done():
                 future.set_result(None)
+        return bool(waiting)

@@ -11,7 +11,6 @@ from typing import Any
 from onceward.errors import OncewardError
 from onceward.execution.live import LiveExecution
 from onceward.execution.restarts import Restart
-from onceward.execution.state import RunState
 from onceward.journal.runs import CANCEL, RunRow, cancel_reason
 from onceward.journal.writer import Item, is_outage, patiently
 from onceward.records import ENDED, Event, Failure, Status
@@ -21,6 +20,8 @@ from onceward.values.stored_errors import failure_of
 
 PROGRESS_SECONDS = 1.0
 RELEASE_SECONDS = 5.0
+MAX_NEWS = 20
+"""Rows that tell of decisions are removed as the run leaves, or once it has read this many."""
 CLEANUP_SECONDS = 600.0
 """How long the steps of a cancelled run's cleanup may take in all."""
 EARLY_SECONDS = 0.5
@@ -30,20 +31,20 @@ EARLY_SECONDS = 0.5
 class Supervisor:
     """Refreshing and parking take turns here, so a decision is never acted on without the lease."""
 
-    def __init__(
-        self, state: RunState, execution: LiveExecution, *, cancelling: bool, attended: bool
-    ) -> None:
+    def __init__(self, execution: LiveExecution, *, cancelling: bool, attended: bool) -> None:
         """With `cancelling`, a request to stop the run is known to be in the store.
 
         With `attended`, a caller waits for the run, and is told if the store stays away.
         """
-        self.execution, self.run = execution, state.run
+        self.execution, self.run, state = execution, execution.run, execution.state
         self._state, self._lease, self._attended = state, state.lease, attended
         self._store, self._clock = state.environment.store, state.environment.clock
         self._timing, self._endings = state.environment.timing, state.environment.endings
         self._loop = asyncio.get_running_loop()
-        self._signals = state.lease.signals
-        self._stale = cancelling
+        self._stale = cancelling or state.signals_seen != state.lease.signals
+        state.signals_seen = state.lease.signals
+        self.is_warm = False
+        """Whether the run has parked and stays in memory. Nothing may disturb it from then on."""
         self._stopping: tuple[Status, Failure] | None = None
         self._leave_at = self._cleanup_ends = math.inf
         self._handing_back = False
@@ -54,9 +55,11 @@ class Supervisor:
 
     def observe(self, lease: Lease | None) -> None:
         """Take note of the lease as the store has it now."""
+        if self.is_warm:
+            return
         if lease is None or not self._is_ours(lease):
             self._state.fault(LeaseLost(self._lease.line))
-        elif lease.signals != self._signals:
+        elif lease.signals != self._state.signals_seen:
             self._stale = True
         self._state.attention.set()
 
@@ -66,6 +69,8 @@ class Supervisor:
 
     def hand_back(self, grace: float) -> None:
         """Start nothing new, give `once` effects `grace` seconds, and queue the run again."""
+        if self.is_warm:
+            return
         self._handing_back = True
         self.execution.drain()
         self._leave_within(grace)
@@ -91,10 +96,14 @@ class Supervisor:
         state, deadline = self._state, None
         try:
             if self._stale:
-                await self._refresh(check_lease=False)
+                self._stale = False
+                await self._read_news()
             if self.run.deadline is not None:
                 deadline = asyncio.create_task(self._expire(self.run.deadline))
                 await asyncio.sleep(0)
+            if self.execution.is_woken:
+                await self._pass_on_news()
+            state.gates.catch_up()
             self.execution.begin()
             while True:
                 await state.attention.wait()
@@ -108,7 +117,8 @@ class Supervisor:
                     self._stale = True
                     state.attention.set()
         finally:
-            self.execution.close()
+            if not self.is_warm:
+                self.execution.close()
             if deadline:
                 deadline.cancel()
             await state.dependencies.close()
@@ -166,19 +176,34 @@ class Supervisor:
             return False
         return not any(wait.parks is False for wait in self._state.resting.values())
 
-    async def _refresh(self, check_lease: bool = True) -> None:
-        state, store, scope, line = self._state, self._store, self._lease.scope, self._lease.line
-        self._stale = False
+    async def _refresh(self) -> None:
+        state, line = self._state, (self._lease.scope, self._lease.line)
         # Signals are read first, so that a decision which the next reads miss still fails the park.
-        if check_lease:
-            leases = await state.read(lambda: store.leases([(scope, line)]))
-            if not leases or not self._is_ours(leases[0]):
-                raise LeaseLost(line)
-            self._signals = leases[0].signals
-        await state.read(lambda: state.gates.load(store, scope, line))
+        self._stale = False
+        leases = await state.read(lambda: self._store.leases([line]))
+        if not leases or not self._is_ours(leases[0]):
+            raise LeaseLost(self._lease.line)
+        state.signals_seen = leases[0].signals
+        await self._read_news()
+        await self._pass_on_news()
+        state.gates.catch_up()
+
+    async def _read_news(self) -> None:
+        """A request to stop takes effect here, before any call hears of its decision."""
+        state, store, scope = self._state, self._store, self._lease.scope
+        if len(state.gates.news) > MAX_NEWS:
+            state.writer.defer(Item(writes=state.gates.take_news()))
+        await state.read(lambda: state.gates.fetch_changes(store, scope, self._lease.line))
         if reason := await state.read(lambda: cancel_reason(store, scope, self.run.id)):
             self._stop("cancelled", reason)
-        state.signal()
+
+    async def _pass_on_news(self) -> None:
+        """Let whatever watches other lines look again. It may interrupt a call that was decided."""
+        state = self._state
+        if state.signal() and state.gates.fetched:
+            await asyncio.sleep(0)
+            if state.errands:
+                await asyncio.wait(state.errands)
 
     async def _expire(self, deadline: float) -> None:
         if (left := deadline - self._clock.now()) > 0:
@@ -187,7 +212,7 @@ class Supervisor:
         self._stop("failed", Failure("workflow.timeout", message))
 
     def _stop(self, status: Status, failure: Failure) -> None:
-        if not self._stopping:
+        if not (self._stopping or self.is_warm):
             self._stopping = status, failure
             self._cleanup_ends = self._loop.time() + CLEANUP_SECONDS
             self.execution.cancel()
@@ -247,12 +272,16 @@ class Supervisor:
             writes += await patiently(closing, self._timing.append_timeout)
         if status == "parked":
             release = self._park(run)
-            writes += [gates.withdrawal(g) for g in gates.open() if not gates.is_awaited(g.id)]
+            writes += (withdrawn := list(map(gates.withdrawal, gates.unawaited())))
         elif status in ENDED:
             writes += map(gates.withdrawal, gates.open())
             writes += [Remove(CANCEL, run.id)] if self._stopping else []
         writes += run.put("output") if status == "completed" else run.put()
-        await self._write([*writes, release], last=True)
+        await self._write(
+            [*writes, *gates.take_news(), release], last=True, parks=status == "parked"
+        )
+        for put in withdrawn if self.is_warm else ():
+            gates.wrote(put)
         run.rev += 1
         self.run = run
         return True
@@ -267,6 +296,7 @@ class Supervisor:
         """Say in `run` what it waits for, and give the release that wakes it in time."""
         waits, timer = self._state.resting.values(), self._state.alarms.next()
         run.unwinding = self._stopping is not None
+        run.parked_by = self._state.execution_id if self.execution.can_stay_warm else ""
         deadline = None if run.unwinding else run.deadline
         reasons = " and ".join(sorted({wait.reason for wait in waits} - {""}))
         later = _first(self._state.parking_alarms.next(), deadline)
@@ -276,15 +306,21 @@ class Supervisor:
         run.signals = sorted({wait.signal for wait in waits if wait.signal})
         early = min(EARLY_SECONDS, self._timing.park_after / 2)
         due = _first(None if timer is None else timer - early, later)
-        return Release(None if due is None else max(due - self._clock.now(), 0), self._signals)
+        return Release(
+            None if due is None else max(due - self._clock.now(), 0), self._state.signals_seen
+        )
 
-    async def _write(self, writes: Sequence[Write], last: bool = False) -> None:
+    async def _write(
+        self, writes: Sequence[Write], last: bool = False, parks: bool = False
+    ) -> None:
         state, outcome = self._state, list[Conflict | None]()
 
         def done(_: Item, conflict: Conflict | None) -> None:
             outcome.append(conflict)
             if last and not conflict:
-                self.execution.close()
+                self.is_warm = parks and not self._stopping and self.execution.stay_warm()
+                if not self.is_warm:
+                    self.execution.close()
             state.attention.set()
 
         state.writer.submit(Item(writes=writes, done=done, last=last), alone=last)

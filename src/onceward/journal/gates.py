@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Container, Mapping
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from itertools import starmap
+from operator import attrgetter
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from onceward.errors import OncewardError, clamp, suggest
@@ -20,15 +22,20 @@ from onceward.stores.protocol import (
     Batch,
     Put,
     Query,
+    Remove,
     Row,
     Store,
     Wake,
+    Write,
     oversize,
 )
 from onceward.values.codecs import codec_for, plain, plain_arguments
+from onceward.values.keys import new_id
 from onceward.values.schemas import schema_problem
 
 GATE = "gate"
+GATE_NEWS = "gate_news"
+"""A row that names the gates which someone other than the line's owner has just changed."""
 BATCH = 1000
 READ_SINGLY = 100
 
@@ -44,6 +51,21 @@ def put_gate(gate: Gate, rev: int) -> Put:
     return Put(Row(GATE, gate.id, data, rev, gate.line, gate.state, at=gate.opened_at))
 
 
+def changed_from_outside(puts: Sequence[Put]) -> list[Write]:
+    """The writes that change gates without their lines' leases, and tell those lines' owners."""
+    changed: dict[str, list[str]] = {}
+    for put in puts:
+        changed.setdefault(put.row.parent, []).append(put.row.key)
+    writes: list[Write] = [*puts]
+    for line, ids in changed.items():
+        writes += Put(Row(GATE_NEWS, new_id(), pack(_News(ids)), parent=line)), Wake(line)
+    return writes
+
+
+class _News(Struct):
+    gates: list[str]
+
+
 class Gates:
     """A line's gates as this process last saw them."""
 
@@ -52,15 +74,36 @@ class Gates:
         self._waiters: dict[str, list[asyncio.Future[None]]] = {}
         self._standing: dict[tuple[str, str, str], list[Gate]] = {}
         """Gates that were decided for their whole tool, by tool, kind and stamp."""
+        self._open: dict[str, Gate] = {}
+        self.fetched: list[Row] = []
+        """Stored changes that are not `known` yet, since the calls that wait must not go on yet."""
+        self.news: set[str] = set()
+        """The keys of the `GATE_NEWS` rows that have been read, and can be removed."""
 
-    async def load(self, store: Store, scope: str, line: str) -> None:
-        for row in await store.find(scope, Query(GATE, parent=line)):
+    async def fetch_changes(self, store: Store, scope: str, line: str) -> None:
+        """Read only the gates that others have changed. `catch_up` then learns them."""
+        news = await store.find(scope, Query(GATE_NEWS, parent=line))
+        ids = {id for row in news if row.key not in self.news for id in unpack(row, _News).gates}
+        if len(ids) > READ_SINGLY:
+            self.fetched += await store.find(scope, Query(GATE, parent=line))
+        else:
+            rows = [row for id in ids if (row := await store.get(scope, GATE, id))]
+            self.fetched += sorted(rows, key=attrgetter("at", "key"))
+        self.news.update(row.key for row in news)
+
+    def catch_up(self) -> None:
+        fetched, self.fetched = self.fetched, []
+        for row in fetched:
             self.learn(row)
 
     def learn(self, row: Row) -> None:
         if row.rev > self.revision(row.key):
             gate = gate_of(row)
             self.known[gate.id] = gate, row.rev
+            if gate.state == "open":
+                self._open[gate.id] = gate
+            else:
+                self._open.pop(gate.id, None)
             if gate.decision and gate.decision.whole_tool:
                 self._standing.setdefault((gate.tool, gate.kind, gate.stamp), []).append(gate)
                 self._wake(*self._waiters)
@@ -68,7 +111,7 @@ class Gates:
                 self._wake(gate.id)
 
     def wrote(self, put: Put) -> None:
-        self.learn(replace(put.row, rev=put.row.rev + 1))
+        self.learn(stored_by(put))
 
     def wait(self, id: str, signal: asyncio.Future[None] | None) -> asyncio.Future[None]:
         """Resolves when the gate may have been decided, or when `signal` does."""
@@ -99,7 +142,16 @@ class Gates:
         return self.known[id][1] if id in self.known else 0
 
     def open(self) -> list[Gate]:
-        return [gate for gate, _ in self.known.values() if gate.state == "open"]
+        return list(self._open.values())
+
+    def unawaited(self) -> list[Gate]:
+        """The open gates at which no call waits."""
+        return [self._open[id] for id in sorted(self._open.keys() - self._waiters.keys())]
+
+    def take_news(self) -> list[Write]:
+        """The writes that remove the news that has been read. If they are lost, it is reread."""
+        news, self.news = self.news, set()
+        return [Remove(GATE_NEWS, key) for key in sorted(news)]
 
     def standing(self, gate: Gate, stamp: str, spent: Container[str]) -> Gate | None:
         """The gate whose decision for the whole tool covers `gate`, if one does.
@@ -113,14 +165,16 @@ class Gates:
                 return decided
         return None
 
-    def decide(self, id: str, decision: Decision) -> Put:
-        """Take a gate as decided. Nothing may act on that until the write has committed."""
+    def decision(self, id: str, decision: Decision) -> Put:
         gate, rev = self.known[id]
-        self.wrote(put := put_gate(_decided(gate, decision), rev))
-        return put
+        return put_gate(_decided(gate, decision), rev)
 
     def withdrawal(self, gate: Gate) -> Put:
         return put_gate(replace(gate, state="withdrawn"), self.revision(gate.id))
+
+
+def stored_by(put: Put) -> Row:
+    return replace(put.row, rev=put.row.rev + 1)
 
 
 def can_reuse_unseen(gate: Gate) -> bool:
@@ -161,8 +215,8 @@ async def decide(
                 if not skipping or is_store_failure(error):
                     raise
                 skipped.append(Skipped(id, error.code, error.message))
-        if wakes := [Wake(line) for line in {gate.line for gate, _ in gates.values()}]:
-            await commit(store, Batch(scope, [*starmap(put_gate, gates.values()), *wakes]))
+        if puts := list(starmap(put_gate, gates.values())):
+            await commit(store, Batch(scope, changed_from_outside(puts)))
         result.decided.extend(gate for gate, _ in gates.values())
         result.skipped.extend(skipped)
 

@@ -103,6 +103,8 @@ class RunRow(RowData, kw_only=True):
     waiting: str = ""
     unwinding: bool = False
     """Whether it was stopped, and its cleanup waits: for a person, a timer or matching code."""
+    parked_by: str = ""
+    """The execution that last parked it, if that one has stayed in memory."""
     awaits: list[str] = []
     """The other lines that it last parked waiting for."""
     signals: list[str] = []

@@ -8,6 +8,8 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+from msgspec import Struct
+
 from onceward.clock import TIMEOUT_TICKS, loop_timeout
 from onceward.errors import OncewardError
 from onceward.journal.entries import split
@@ -172,6 +174,15 @@ class Item:
         return not self.seq
 
 
+class Extent(Struct, gc=False):
+    """How far a journal goes. The writers of one execution hand it on."""
+
+    last: int = 0
+    """The position of its last entry."""
+    size: int = 0
+    """About how many bytes it holds."""
+
+
 class Writer:
     """One batch is in flight at a time, and whatever arrives meanwhile goes in the next.
 
@@ -183,13 +194,13 @@ class Writer:
         store: Store,
         lease: Lease,
         part: str,
-        last: int,
+        extent: Extent,
         timeout: float,
         on_fault: Callable[[BaseException], None],
     ) -> None:
         self._store, self._part, self._on_fault = store, part, on_fault
         self._lease = lease
-        self._last, self._timeout = last, timeout
+        self.extent, self._timeout = extent, timeout
         self.on_commit: Callable[[], None] = lambda: None
         """Called after the `done` of a batch's items, and never inside a task."""
         self._loop = asyncio.get_running_loop()
@@ -234,6 +245,10 @@ class Writer:
 
         self.submit(Item(kind, data, writes, done), alone)
         return future
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._queue or self._halves or self._flight)
 
     def close(self) -> None:
         self.closed = True
@@ -290,9 +305,11 @@ class Writer:
         """False if they hold nothing to write."""
         entries: list[Entry] = []
         writes: list[Write] = []
+        extent = self.extent
         for item in items:
             if item.kind:
-                entries += split(self._last + len(entries) + 1, self._part, item.kind, item.data)
+                entries += split(extent.last + len(entries) + 1, self._part, item.kind, item.data)
+                extent.size += len(item.data)
                 item.seq = entries[-1].seq
             writes += item.writes
         if entries:
@@ -323,7 +340,7 @@ class Writer:
         if self.closed:
             return
         if error is None:
-            self._last += count
+            self.extent.last += count
         elif isinstance(error, Unavailable):
             return self._await(commit(self._store, batch, None, sent=True), batch, items, count)
         elif not isinstance(error, Conflict):

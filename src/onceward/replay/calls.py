@@ -71,10 +71,14 @@ class Execution(ABC):
     """What it has found out about the function of each step."""
     tool_objects: dict[str, dict[object, tuple[int, object]]]
     """Numbers the step objects whose functions look alike, in the order of their first calls."""
+    fingerprints: set[Fingerprint]
+    """Those of the steps that it has called."""
     after_replay: dict[object, Callable[[], Coroutine[Any, Any, None]]]
     """Work that brings the world up to the reused records, before any call starts live."""
     closed = False
     """True once the run has parked or stopped here. The body is then only being unwound."""
+    can_stay_warm = True
+    """False if its body holds something, such as a thread or a process, that a park must free."""
     is_troubled = False
     """Whether the body has been given a failure, or has been cancelled."""
     releases = 0

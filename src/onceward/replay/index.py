@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -49,6 +50,7 @@ class ReplayIndex:
         """Empties `entries` as it reads, so that no payload is in memory twice."""
         self.run = run
         self.last = entries[-1].seq if entries else 0
+        self.size = sum(map(len, map(attrgetter("data"), entries)))
         self.own_format = 0
         """The format in which this run last began to write, or 0 if it has written nothing."""
         self.format_1_until = 0

@@ -56,7 +56,7 @@ class Replayer(Execution):
         self.code_version = workload.version
         self.after_replay = {}
         self.open_branches, self.positional, self.tools = set(), set(), set()
-        self.functions, self.tool_objects = {}, {}
+        self.functions, self.tool_objects, self.fingerprints = {}, {}, set()
         self.loop = WorkflowLoop(run.line, index.began_at, workload.set_timer)  # type: ignore[abstract]
         self.host_loop = asyncio.get_running_loop()
         self.unstarted: list[ReplayedCall] = []

@@ -29,6 +29,7 @@ class WorktreeState:
         self.lock = asyncio.Lock()
         """Live calls take turns, so that each change belongs to one call."""
         self._execution = here().execution
+        self._execution.can_stay_warm = False  # Only a replay puts the files back.
         self.reach("")
 
     def reach(self, version: str) -> None:

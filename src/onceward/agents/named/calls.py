@@ -147,6 +147,7 @@ class Outcome(AgentCall):
     """If it `raises`, a failed task is this call's failure, and a resume retries both."""
 
     name = "an agent"
+    rests_empty_handed = True
     shape = AgentInfo
 
     def __init__(self, receipt: Receipt, raises: bool) -> None:

@@ -71,7 +71,8 @@ class Script(Program[Any]):
     async def execute(self, arguments: dict[str, Any]) -> Any:
         from onceward.workflows.scripts.bridge import Bridge
 
-        stored = here().execution.run.script
+        execution = here().execution
+        stored, execution.can_stay_warm = execution.run.script, False
         # One that a workflow nests is not the run's own, and does not get its rights.
         allow = self._allowed(stored if stored and stored.source == self.source else None)
         return await Bridge(self.source, allow).run(arguments)
