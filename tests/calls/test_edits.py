@@ -1,7 +1,5 @@
 """An edit to anything that a step names makes it stale, and no other edit does."""
 
-import importlib
-import sys
 import textwrap
 
 import pytest
@@ -16,28 +14,6 @@ def price() -> str:
 async def priced(ctx) -> str:
     return await price()
 """
-
-
-@pytest.fixture
-def load(tmp_path, monkeypatch):
-    """Writes files and imports the one called `app`, as a new process would."""
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.chdir(tmp_path)
-
-    def forget():
-        for name in ("app", "config", "pricing"):
-            sys.modules.pop(name, None)
-
-    def load(**files):
-        forget()
-        for name, text in files.items():
-            (tmp_path / f"{name}.{'txt' if name == 'prompt' else 'py'}").write_text(text)
-        importlib.invalidate_caches()
-        return importlib.import_module("app").priced
-
-    yield load
-    forget()
 
 
 def program(top, body, config, value):
@@ -138,6 +114,51 @@ EDITS = {
         "",
         "code",
     ),
+    "a function's attribute": (
+        "def rate(): return rate.limit\nrate.limit = VALUE",
+        "return str(rate())",
+        "",
+        "rate.limit",
+    ),
+    "a function's list": (
+        "from config import rate",
+        "return str(rate.steps)",
+        "def rate(): ...\nrate.steps = [VALUE]",
+        "rate.steps",
+    ),
+    "a step's attribute": (
+        "@step\ndef other(): ...\nother.limit = VALUE",
+        "return str(other.limit)",
+        "",
+        "other.limit",
+    ),
+    "a docstring": ("def rate(): 'VALUE'", "return rate.__doc__", "", "rate.__doc__"),
+    "its own docstring": ("", "'VALUE'; return price.__doc__", "", "price.__doc__"),
+    "a module's docstring": ("import config", "return config.__doc__", "'VALUE'", "__doc__"),
+    "a class's docstring": (
+        "import inspect\nclass Tax: 'VALUE'\ndef text(x): return inspect.getdoc(x)",
+        "return text(Tax)",
+        "",
+        "Tax.__doc__",
+    ),
+    "a docstring in a table": (
+        "def rate(): 'VALUE'\nTEXTS = [rate.__doc__]",
+        "return TEXTS[0]",
+        "",
+        "rate.__doc__",
+    ),
+    **{
+        f"a loaded attribute, in {use}": (
+            "import dataclasses\n@dataclasses.dataclass\nclass Tax:\n    rate: str\n"
+            "    def show(me): return repr(me)\n"
+            "class Bill:\n    def __init__(self): self.total = TAX.rate\n"
+            "TAX = Tax(open('prompt.txt').read())\nCOPY = [TAX.rate]",
+            f"return str({use})",
+            "",
+            "TAX.rate",
+        )
+        for use in ("TAX.rate", "TAX", "TAX.show()", "Bill().total", "COPY", "vars(TAX)")
+    },
     "a table of helpers": (
         "from config import TABLE",
         "return str(TABLE['vat']())",
@@ -173,6 +194,13 @@ async def test_a_constant_is_stored_only_as_a_digest(load, engine):
 
 async def test_an_edit_that_it_does_not_name_changes_nothing(load, engine):
     parts = "import config", "return str(config.RATE)", "RATE = 1\nOTHER = VALUE"
+    run = await engine.run(load(**program(*parts, "1"))())
+    load(**program(*parts, "2"))
+    assert (await engine.resume(run, dry_run=True)).live == []
+
+
+async def test_a_docstring_that_nothing_reads_changes_nothing(load, engine):
+    parts = "def a(): 'text'\ndef b(): 'VALUE'", "b(); return a.__doc__", ""
     run = await engine.run(load(**program(*parts, "1"))())
     load(**program(*parts, "2"))
     assert (await engine.resume(run, dry_run=True)).live == []

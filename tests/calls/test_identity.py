@@ -100,6 +100,9 @@ HOLDERS = {
     "default": default,
     "method": lambda tenant: Client(tenant).greet,
     "partial": lambda tenant: step(effect="read")(partial(greet, tenant)),
+    "a library's function": lambda tenant: step(effect="read", name="greet")(
+        partial(lambda read, *args: read(*args), getattr, Greeter(tenant), "tenant")
+    ),
     "callable": lambda tenant: step(effect="read")(Greeter(tenant)),
 }
 

@@ -105,3 +105,67 @@ async def test_a_read_that_comes_out_the_same_is_not_stored_again(engine, log):
     run = await engine.resume(await engine.run(flow()), recheck=True)
     assert (run.output, (await engine.resume(run)).output, len(log)) == ("ba", "ba", 100)
     assert sum(['"the text"' in line async for line in engine.export()]) == 51
+
+
+PROGRAM = """
+import dataclasses, sqlite3, time, uuid
+from onceward import step, workflow
+SENT, STARTED = [], time.time()
+
+class Client:
+    def __init__(self, db=None):
+        self.url, self.session, self.db = "u", uuid.uuid4(), db
+    @step
+    def get(self) -> str: return self.url
+    @step
+    def trace(self) -> str: return str(self.session)
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    url: str = "u"
+    made: float = dataclasses.field(default_factory=time.time)
+
+CLIENT, SETTINGS = Client(), Settings()
+CONNECTED = Client(sqlite3.connect(":memory:", check_same_thread=False))
+
+@step
+def fetch() -> str: return CLIENT.url + SETTINGS.url
+@step
+def uptime() -> float: return time.time() - STARTED
+
+def post() -> None: SENT.append(1)
+def factory():
+    count = []
+    @step
+    def send() -> None:
+        SENT.append(1)
+        count.append(1)
+    return {"send": send, "post": step(post)}
+STEPS = factory()
+
+@workflow(name="priced")
+async def priced(ctx) -> None:
+    await ctx.agent("PROMPT")
+    await CALL()
+"""
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize(
+    "call", ["STEPS['send']", "STEPS['post']", "CLIENT.get", "CONNECTED.get", "fetch"]
+)
+async def test_what_a_step_cannot_see_opens_no_gate_in_another_process(call, load, engine):
+    run = await engine.run(load(app=PROGRAM.replace("CALL", call))())
+    load(app=PROGRAM.replace("CALL", call).replace("PROMPT", "reworded"))
+    assert (await engine.resume(run)).status == "completed"
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize(
+    ("call", "name"), [("CLIENT.trace", "self.session"), ("uptime", "STARTED")]
+)
+async def test_a_gate_names_the_value_that_differs_in_each_process(call, name, load, engine):
+    run = await engine.run(load(app=PROGRAM.replace("CALL", call))())
+    load()
+    [gate] = (await engine.resume(run)).gates
+    assert name in gate.message and "Depends" in gate.message

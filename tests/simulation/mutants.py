@@ -164,7 +164,7 @@ def a_shared_variable_is_overlooked(monkeypatch):
     monkeypatch.setattr(
         step_calls,
         "identify",
-        lambda *args: replace(identify(*args), version="", keeps_history=False),
+        lambda *args: (replace(identify(*args)[0], version="", keeps_history=False), None),
     )
 
 

@@ -280,6 +280,7 @@ class EffectCall(Unrepeatable):
         record, source = context.record, earlier.record
         assert source
         record.value, record.token, record.error = source.value, source.token, source.error
+        record.changed = source.changed
         record.handled = source.error is not None and self.hands_over_errors
         if (ran_with := earlier.edited or earlier.arguments) != self.arguments:
             record.edited = ran_with

@@ -10,14 +10,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from onceward.errors import OncewardError
 from onceward.journal.entries import StepFunction
 from onceward.jsontext import dumps
-from onceward.replay.calls import Execution
+from onceward.replay.calls import Execution, Identified
+from onceward.replay.memory import Reach
+from onceward.values.arguments import unused_change
+from onceward.values.callables import layers_of
 from onceward.values.classes import may_be_one_name
 from onceward.values.contents import Composite, Contents
 from onceward.values.fingerprints import fingerprint_of
-from onceward.values.keys import digest
+from onceward.values.held import relevant
+from onceward.values.keys import ATOMS, digest
 from onceward.values.sources import package_of
+
+_CURE = "what differs in each process, such as a client or a token, should come through Depends"
 
 
 class Subject(Composite):
@@ -43,37 +50,64 @@ def exact_arguments(values: dict[str, Any], plain: bool) -> tuple[str, list[Any]
     return digest(contents.of(ordered))[:12], list(dict.fromkeys(contents.code))
 
 
-def identify(step: Subject, classes: Sequence[Any], execution: Execution) -> StepFunction:
+def identify(step: Subject, classes: Sequence[Any], execution: Execution) -> Identified:
     """`classes` are those of its arguments, whose methods it can run."""
     if known := execution.functions.get((step, *classes)):
         return known
-    contents = Contents(package_of(step.function))
-    held = contents.of(step.function)
-    is_plain = isinstance(step.function, FunctionType) and not held[1][1]
+    contents = Contents(home := package_of(step.function), apart=True)
+    shape = contents.of(step.function)
+    is_plain = isinstance(step.function, FunctionType) and not shape[1][1]
     reached = fingerprint_of([*contents.code, *classes], step.defined_at)
     execution.fingerprints.add(reached)
     body, has_state = execution.body, contents.mutable or bool(contents.variables)
-    shared = not (
-        reached.mutables.isdisjoint(body.mutables) and contents.variables.isdisjoint(body.changes)
-    )
+    both = [place for key, place in reached.mutables.items() if key in body.mutables]
+    shared = bool(both) or not contents.variables.isdisjoint(body.changes)
     shared &= step.effect != "pure"
+    follows_body = shared or (step.is_closure and has_state)
+    held = relevant(contents, reached.uses, home) if contents.held else {}
+    is_unseen = contents.opaque or contents.variables
     holder = step.function.__self__ if isinstance(step.function, MethodType) else step
     function = StepFunction(
         id="",
         origin=" ".join(_origin(x) for x in contents.code if isinstance(x, FunctionType)),
         code=reached.code,
         constants=reached.constants,
-        data="" if is_plain else digest(held)[:12],
-        variable=body.names.get(id(holder), "") if contents.opaque or contents.variables else "",
-        arguments=execution.arguments_hash if contents.opaque or contents.variables else "",
+        data="" if is_plain else digest(shape, held)[:12],
+        variable=body.names.get(id(holder), "") if is_unseen else "",
+        arguments=execution.arguments_hash if is_unseen else "",
         holders=digest(contents.holders)[:12] if contents.holders and not contents.opaque else "",
-        version=execution.version if shared or (step.is_closure and has_state) else "",
+        version=execution.version if follows_body else "",
+        body_constants=body.constants if follows_body else {},
         keeps_history=shared or step.is_closure,
     )
-    function = replace(function, id=digest(function)[:12])
+    key = digest(function)[:12]
+    if not (known := execution.functions.get(key)):
+        names = {f"self{x}" if x[0] == "." else x: digest(data)[:12] for x, data in held.items()}
+        known = execution.functions[key] = replace(function, id=key, held=names), None
+    found = known[0], Reach(step.function, home, reached, both) if both or has_state else None
     if is_plain:  # What any other holds may differ at its next call.
-        execution.functions[step, *classes] = function
-    return function
+        execution.functions[step, *classes] = found
+    return found
+
+
+def with_passed(step: Subject, reach: Reach | None, passed: list[Any]) -> Reach:
+    """`reach`, for a call that also gets objects as they are, and can run their methods."""
+    contents = Contents(home := package_of(step.function))
+    contents.of((step.function, *passed))
+    reached = fingerprint_of(contents.code, step.defined_at)
+    return Reach(step.function, home, reached, reach.shared if reach else [], passed)
+
+
+def refuse_changed_arguments(step: Subject, arguments: dict[str, Any]) -> None:
+    written = layers_of(step.function)[-1]
+    for name, value in arguments.items():
+        if type(value) not in ATOMS and (part := unused_change(written, name, value)):
+            raise OncewardError(
+                "step.changed_memory",
+                f"{step.name} was not run: it changes {part} for its caller, but a step gets a "
+                f"copy of {name}, so the change would be lost. Have {step.name} return the value, "
+                "and let the workflow keep it.",
+            )
 
 
 def _origin(function: FunctionType) -> str:
@@ -89,9 +123,9 @@ def other_function(old: StepFunction, new: StepFunction) -> str:
     if old.id == new.id:
         return ""
     if old.data != new.data or (old.variable and new.variable and old.variable != new.variable):
+        names = _changed(old.held, new.held)
         return _changed_constants(old, new, ()) or (
-            "the data that its function holds changed (what differs in each process, such as a "
-            "client or a token, should come through Depends)"
+            f"the data that its function holds changed{f': {names}' if names else ''}; {_CURE}"
         )
     before, now = old.origin.split(), new.origin.split()
     if len(before) == len(now) and all(map(may_be_one_name, before, now)):
@@ -132,10 +166,25 @@ def _changed_constants(old: StepFunction, new: StepFunction, results: Collection
     return f"{', '.join(names[:5])} changed" if names else ""
 
 
+def _changed(old: dict[str, str], new: dict[str, str]) -> str:
+    return ", ".join([x for x in sorted(old.keys() & new.keys()) if old[x] != new[x]][:5])
+
+
+def changed_values(old: StepFunction, new: StepFunction, said: str) -> str:
+    """Sentences for a gate that has `said` this so far: which values differ, and the cure."""
+    before, now = (x.body_constants | x.constants | x.held for x in (old, new))
+    names = _changed(before, now)
+    if not names or old.code != new.code or (_CURE in said and names in said):
+        return ""
+    return f" If {names} was not edited: {_CURE}."
+
+
 def change_around(old: StepFunction, new: StepFunction) -> str:
     """What changed in the run that the function might see, although it is not passed to it."""
     if new.version and old.version != new.version:
-        return "it shares a variable with the workflow, whose code or arguments changed"
+        why = "it shares a variable with the workflow, whose code or arguments changed"
+        names = _changed(old.body_constants, new.body_constants) if old.version else ""
+        return f"{why}: {names}" if names else why
     if old.arguments != new.arguments and not (new.holders and old.holders == new.holders):
         return "the workflow's arguments changed, and it holds an object that cannot be compared"
     return ""

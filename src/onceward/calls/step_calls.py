@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import copy
 import random
+from collections.abc import Coroutine
 from typing import Any
 
 from onceward.calls.admission import Admission
 from onceward.calls.effects import INFLUENCES, EffectCall
 from onceward.calls.functions import (
     change_around,
+    changed_values,
     edit_between,
     exact_arguments,
     identify,
     other_function,
+    refuse_changed_arguments,
 )
 from onceward.calls.once_per import KeyedCall
 from onceward.calls.plain_steps import PlainStep
@@ -21,8 +24,9 @@ from onceward.clock import loop_timeout
 from onceward.errors import OncewardError
 from onceward.execution.context import CallContext
 from onceward.journal.entries import IndexedIntent, IndexedRecord, Record, StepFunction, Upgrade
-from onceward.records import Difference
+from onceward.records import Difference, Earlier
 from onceward.replay.calls import here
+from onceward.replay.memory import Reach
 from onceward.values.keys import ATOMS, describe, digest
 from onceward.values.stored_errors import freeze
 
@@ -32,6 +36,10 @@ FIRST_BACKOFF, MAX_BACKOFF = 0.25, 30.0
 class StepCall(EffectCall):
     _may_go_on = False
     """A `once` call timed out. Its error is not for a model, which would only call it again."""
+    _reach: Reach | None = None
+    _given: dict[str, Any] | None = None
+    """The caller's own arguments, if the function gets copies."""
+    _has_run = False
 
     def __init__(self, step: PlainStep, values: dict[str, Any]) -> None:
         self.step, self.name, self.effect = step, step.name, step.effect
@@ -48,13 +56,13 @@ class StepCall(EffectCall):
                 self.inputs, classes = exact_arguments(values, plain=not types)
                 # The function gets its own copy: what was shown is what runs, and what it
                 # changes in place stays out of a workflow that a replay would not change.
-                self.values = copy.deepcopy(values)
+                self.values, self._given = copy.deepcopy(values), values
                 break
         self.spec = digest(self.kind, step.name, self.arguments, types)
         execution = here().execution
         execution.tools.add(step.name)
         if step.is_users:
-            self.function = identify(step, classes, execution)
+            self.function, self._reach = identify(step, classes, execution)
         self.is_narrow = not (self.function and self.function.keeps_history)
         self._admission = Admission()
         self.nested: dict[str, int] = {}
@@ -125,6 +133,11 @@ class StepCall(EffectCall):
             )
         return list(dict.fromkeys(found))
 
+    def explain_repeat(self, earlier: Earlier) -> str:
+        text = super().explain_repeat(earlier)
+        old = self._function_of(self._earlier) if self._earlier else None
+        return text + changed_values(old, self.function, text) if old and self.function else text
+
     def needs_approval(self) -> bool:
         return self.step.asks_approval(self.values)
 
@@ -160,9 +173,22 @@ class StepCall(EffectCall):
 
     async def perform(self, context: CallContext) -> Any:
         self.check_result_type()
+        if self._given or self._reach:
+            self._check_memory()
         if self.step.once_per:
             return await KeyedCall(self, context, lambda: self.step.key_of(self.values)).perform()
         return await super().perform(context)
+
+    def _check_memory(self) -> None:
+        given, memory = self._given or {}, self.site.execution.memory
+        if memory.lost:
+            memory.admit(self.name, self._reach, self.effect == "once", given.values())
+        if self.step.is_users and not self.hands_over_errors:  # A model never looks at them again.
+            refuse_changed_arguments(self.step, given)
+
+    def check_changes(self, record: Record) -> None:
+        if self._reach and not self._has_run:
+            self.site.execution.memory.replay(self.name, self._reach, record.changed)
 
     async def prepare(self, context: CallContext) -> None:
         self._provided = (
@@ -173,7 +199,20 @@ class StepCall(EffectCall):
     def finish(self) -> None:
         self._admission.release()
 
-    async def execute(self, context: CallContext) -> Any:
+    def execute(self, context: CallContext) -> Coroutine[Any, Any, Any]:
+        return self._watch(context, self._reach) if self._reach else self._execute(context)
+
+    async def _watch(self, context: CallContext, reach: Reach) -> Any:
+        """Run the function, and record what it changed in memory."""
+        execution = self.site.execution
+        before, releases, self._has_run = reach.snapshots(), execution.releases, True
+        try:
+            return await self._execute(context)
+        finally:
+            alone = releases == execution.releases and not self.is_from_elsewhere
+            context.record.changed = execution.memory.changes(reach, before, alone)
+
+    async def _execute(self, context: CallContext) -> Any:
         step, attempt = self.step, 0
         while True:
             try:

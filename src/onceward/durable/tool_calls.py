@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from onceward.agents.tools import result_of
+from onceward.calls.functions import with_passed
 from onceward.calls.plain_steps import PlainStep
 from onceward.calls.repeats import is_denial
 from onceward.calls.step_calls import StepCall
@@ -59,6 +60,7 @@ class ToolCall(StepCall):
         known = map(execution.index.functions.get, records.codes_of(self.spec))
         self._has_own_record = any(x and x.context == data for x in known)
         self._functions_arguments = arguments
+        self._reach = with_passed(self.step, self._reach, context)
 
     @property
     def identity(self) -> str:

@@ -25,6 +25,7 @@ from onceward.records import Usage
 from onceward.stores.protocol import GAP, Entry
 from onceward.values.keys import identifier
 from onceward.values.stored_errors import StoredError
+from onceward.values.variables import Changed
 
 CHUNK_BYTES = 3 * 1024 * 1024
 MAX_VALUE_BYTES = 64 * 1024 * 1024
@@ -80,6 +81,8 @@ class Record(Struct, omit_defaults=True, gc=False):
     why: str = ""
     worktree: tuple[str, str] | None = None
     """For a call in a git worktree: the version that it found, and the one that it left."""
+    changed: tuple[Changed, ...] = ()
+    """The variables that the call changed in memory."""
 
 
 WORKTREE = "worktree"
@@ -166,6 +169,8 @@ class StepFunction(Struct, frozen=True, omit_defaults=True):
     constants: dict[str, str] = {}
     data: str = ""
     """The plain data that it holds through a closure, `self` or a partial."""
+    held: dict[str, str] = {}
+    """The parts of `data` by name, which only serve to say what differs."""
     variable: str = ""
     """If it holds an opaque object: the global through which the workflow reached it."""
     arguments: str = ""
@@ -174,6 +179,8 @@ class StepFunction(Struct, frozen=True, omit_defaults=True):
     """If it holds variables and nothing opaque: the very objects that they live in."""
     version: str = ""
     """The workflow's code and arguments, if it shares a variable with the body."""
+    body_constants: dict[str, str] = {}
+    """With `version`: the constants that the body names, which only serve to say what differs."""
     keeps_history: bool = False
     """Whether it depends on every result before it, and not only on effects and reads."""
     context: str = ""

@@ -28,6 +28,7 @@ from onceward.records import GateKind
 from onceward.replay.branches import Branch, Influence
 from onceward.replay.index import ReplayIndex
 from onceward.replay.loop import WorkflowLoop, in_workflow
+from onceward.replay.memory import Memory, Reach
 from onceward.replay.signals import JournaledSignals
 from onceward.values.codecs import plain
 from onceward.values.fingerprints import Fingerprint
@@ -37,6 +38,8 @@ from onceward.values.stored_errors import thaw
 Policy = Literal["read", "idempotent", "once", "fact", "pure"]
 """When a record may be reused. The first three are a step's effects. A "fact" needs its history to
 match but is never rechecked or voided, and a "pure" call needs only its key."""
+Identified = tuple[StepFunction, Reach | None]
+"""A step's function, and the memory that it can change, if there is any."""
 
 
 class Code(Protocol):
@@ -67,7 +70,7 @@ class Execution(ABC):
     """The paths of the branches that are named by nothing but their position."""
     tools: set[str]
     """The names of the steps and tools that it has called, or offered to a model."""
-    functions: dict[object, StepFunction]
+    functions: dict[object, Identified]
     """What it has found out about the function of each step."""
     tool_objects: dict[str, dict[object, tuple[int, object]]]
     """Numbers the step objects whose functions look alike, in the order of their first calls."""
@@ -99,6 +102,10 @@ class Execution(ABC):
     @cached_property
     def body(self) -> Fingerprint:
         return self.program.fingerprint()
+
+    @cached_property
+    def memory(self) -> Memory:
+        return Memory(self.body)
 
     @cached_property
     def version(self) -> str:
@@ -283,6 +290,9 @@ class ReplayedCall:
         """The entry which says that it ran because of a failure."""
         earlier_forks = self.site.branch.take_earlier_forks()
         return Cleanup(self.key, self.name, self.arguments, self.seq, earlier_forks)
+
+    def check_changes(self, record: Record) -> None:
+        """Its record lists changes to memory. Raises if the run may miss them."""
 
     def restarts(self, record: IndexedRecord) -> bool:
         """Asked when the matched record's turn comes: whether to run live after all."""

@@ -195,7 +195,7 @@ class Replayer(Execution):
         until, loop = time.monotonic() + SLICE_SECONDS, self.loop
         try:
             while loop.advance(until) and time.monotonic() < until:
-                if self.is_replaying_elsewhere:
+                if self.is_replaying_elsewhere or self.closed:
                     self._scheduled = False
                     return
                 replayable = self._replayable
@@ -244,6 +244,12 @@ class Replayer(Execution):
         self._release(call, record, seq, value)
 
     def _release(self, call: ReplayedCall, record: Record, seq: int, value: Any) -> None:
+        if record.changed:
+            try:
+                call.check_changes(record)
+            except OncewardError as error:  # The body must not be able to catch it and go on.
+                self.fault(error)
+                return self.close()
         if call.future.done():
             return
         self.releases += 1

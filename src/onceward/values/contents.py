@@ -4,31 +4,34 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import dataclasses
 import enum
 import functools
 import inspect
-import logging
 import re
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime, time
 from hashlib import sha256
 from types import (
     BuiltinFunctionType,
     FunctionType,
-    GetSetDescriptorType,
     MappingProxyType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
 )
-from typing import Any, Literal, cast, get_origin
-
-from msgspec import Struct
+from typing import Any, Literal, NamedTuple, get_origin
 
 from onceward.values.keys import ATOMS, digest, new_id
+from onceward.values.objects import (
+    attributes_of,
+    cell_contents,
+    defaults_of,
+    is_frozen,
+    is_inert,
+    is_record,
+    is_scalar,
+)
 from onceward.values.signatures import Dependency
 from onceward.values.sources import (
     is_users_file,
@@ -42,7 +45,6 @@ MAX_DEPTH = 12
 MAX_OBJECTS = 500
 """Past this many objects, or that depth, the rest of what a step holds counts as opaque."""
 MAX_REMEMBERED = 4096
-_SCALAR_PACKAGES = {"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid", "zoneinfo"}
 _RECORD_PACKAGES = frozenset({"types", "argparse", "string", "urllib"})
 _STATELESS = ("builtins", "typing")
 _CONTAINERS = (list, dict, set, deque, bytearray, MappingProxyType)
@@ -58,6 +60,14 @@ class Composite:
         raise NotImplementedError
 
 
+class Held(NamedTuple):
+    """One value in a closure or an attribute, such as `client.session_id`."""
+
+    path: tuple[tuple[str, Any], ...]
+    """Each name on the way to it, with the class that has it if it is an attribute."""
+    described: Any
+
+
 class Contents:
     """Describes values, and collects what it meets on the way.
 
@@ -65,8 +75,13 @@ class Contents:
     on what has run so far, so it is never compared.
     """
 
-    def __init__(self, home: str, arguments: bool = False) -> None:
-        """With `arguments`, values are taken exactly as they are now, and nothing is a variable."""
+    def __init__(self, home: str, arguments: bool = False, apart: bool = False) -> None:
+        """With `arguments`, values are taken exactly as they are now, and nothing is a variable.
+
+        With `apart`, what closures and attributes hold goes to `held`, and not in a description.
+        """
+        self._apart, self._path = apart, list[tuple[str, Any]]()
+        self.held: list[Held] = []
         self._home, self._arguments = home, arguments
         self._open: set[int] = set()
         self._objects = 0
@@ -125,10 +140,10 @@ class Contents:
             return [self.of(value.pattern), value.flags]
         if issubclass(kind, datetime | time):
             zone = value.tzinfo
-            return [value.isoformat(), value.fold, _is_scalar(type(zone)) and repr(zone)]
-        if _is_scalar(kind):
+            return [value.isoformat(), value.fold, is_scalar(type(zone)) and repr(zone)]
+        if is_scalar(kind):
             return str(value) if "path" in package_of(kind) else repr(value)
-        if _is_inert(kind):
+        if is_inert(kind):
             return [*map(self.of, value.__args__)] if get_origin(value) is Literal else None
         return self._object(value)
 
@@ -137,14 +152,13 @@ class Contents:
         if wrapped := attributes_of(value).get("__wrapped__"):  # as functools.cache makes
             return self.of(wrapped)
         users = is_users_module(sys.modules.get(kind.__module__), self._home)
-        is_model = hasattr(kind, "__pydantic_fields_set__")
-        record = is_model or dataclasses.is_dataclass(kind) or issubclass(kind, Struct)
-        self._objects += not (self._arguments or _is_frozen(kind))
+        record = is_record(kind)
+        self._objects += not (self._arguments or is_frozen(kind))
         visible = users or record or package_of(kind) in _RECORD_PACKAGES
         if not visible or self._objects > MAX_OBJECTS:
             return self._opaque(value)
         self.code.append(kind)
-        self.mutable |= not _is_frozen(kind)
+        self.mutable |= not is_frozen(kind)
         attributes = attributes_of(value)
         if users and not self._arguments:
             attributes = self._users_attributes(kind, attributes, record)
@@ -157,7 +171,7 @@ class Contents:
             n for n in attributes if type(getattr(kind, n, None)) is functools.cached_property
         }
         return {
-            name: self._named(f".{name}", item, value, self._changed)
+            name: self._named(f".{name}", item, value, self._changed, kind)
             for name, item in sorted(attributes.items())
             if name not in cached and name != "__weakref__"
         }
@@ -179,9 +193,11 @@ class Contents:
 
     def _callable(self, value: Any) -> Any:
         if isinstance(value, functools.partial):
-            return [self.of(value.func), self._bound_by(value)]
+            with self._handed_to(None):
+                return [self.of(value.func), self._bound_by(value)]
         if isinstance(value, MethodType):
-            return [self.of(value.__func__), self.of(value.__self__)]
+            with self._handed_to(value.__func__):
+                return [self.of(value.__func__), self.of(value.__self__)]
         if isinstance(value, BuiltinFunctionType):  # as in `log.append`, whose list is a variable
             owner = value.__self__
             free = owner is None or isinstance(owner, ModuleType | type)
@@ -197,6 +213,18 @@ class Contents:
             return value.name
         module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
         return [value.__name__, not is_users_module(module, self._home) and package_of(value)]
+
+    @contextlib.contextmanager
+    def _handed_to(self, function: Any) -> Iterator[None]:
+        """Keep an object whole, unless the source of `function` says what is read of it."""
+        apart = self._apart
+        self._apart &= isinstance(function, FunctionType) and is_users_file(
+            function.__code__.co_filename, package_of(function), self._home
+        )
+        try:
+            yield
+        finally:
+            self._apart = apart
 
     def _held_by(self, function: FunctionType) -> Any:
         code = function.__code__
@@ -234,12 +262,24 @@ class Contents:
         bound = by_place | partial.keywords
         return {name: self._named(name, item, item, changed) for name, item in bound.items()}
 
-    def _named(self, name: str, value: Any, holder: Any, changed: set[str]) -> Any:
-        return self._variable(name, holder) if name in changed else self.of(value)
+    def _named(
+        self, name: str, value: Any, holder: Any, changed: set[str], owner: Any = None
+    ) -> Any:
+        if name in changed:
+            return self._variable(name, holder)
+        if not self._apart:
+            return self.of(value)
+        self._path.append((name, owner))
+        count, described = len(self.held), self.of(value)
+        if len(self.held) == count:
+            self.held.append(Held(tuple(self._path), described))
+            described = None
+        self._path.pop()
+        return described
 
     def _variable(self, name: str, holder: Any) -> Any:
         self.variables.add(name)
-        self.holders.append(_first_sight(holder, None).token)
+        self.holders.append(token_of(holder))
         return ["variable"]
 
     def note_changes(self, filename: str) -> None:
@@ -254,6 +294,7 @@ class Contents:
         inner = seen.contents
         assert inner
         self.code += inner.code
+        self.held += inner.held
         self.mutable |= inner.mutable
         self.opaque |= inner.opaque
         self.variables |= inner.variables
@@ -281,7 +322,7 @@ def _first_sight(value: Any, by: Contents | None) -> _Sight:
     """A container counts as it was when first seen, since steps may add to it as they run."""
     seen = _sights.pop(id(value), None) or _Sight(value)
     if by and seen.contents is None:
-        inner = Contents(by._home)
+        inner = Contents(by._home, apart=not isinstance(value, (*_CONTAINERS, tuple)))
         inner._open, inner._changed = by._open, by._changed
         seen.hash = digest(type(value).__name__, inner._inside(value))
         inner.code, seen.contents = list({id(item): item for item in inner.code}.values()), inner
@@ -289,6 +330,15 @@ def _first_sight(value: Any, by: Contents | None) -> _Sight:
     if len(_sights) > MAX_REMEMBERED:
         _sights.popitem(last=False)
     return seen
+
+
+def token_of(value: Any) -> str:
+    """Names this very object. No other object, in any process, has the same token."""
+    return _first_sight(value, None).token
+
+
+def has_token(token: str, *values: Any) -> bool:
+    return any((seen := _sights.get(id(x))) and seen.token == token for x in values)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -306,59 +356,3 @@ def _facts(code: Any, filename: str) -> tuple[set[str], set[str]]:
 
 
 _source_of = functools.lru_cache(maxsize=256)(source_of)
-
-
-def defaults_of(function: FunctionType) -> dict[str, Any]:
-    code = function.__code__
-    positional = code.co_varnames[: code.co_argcount][::-1]
-    found = dict(zip(positional, (function.__defaults__ or ())[::-1], strict=False))
-    return found | (function.__kwdefaults__ or {})
-
-
-def cell_contents(cell: Any) -> list[Any]:
-    try:
-        return [cell.cell_contents]
-    except ValueError:  # It has not been assigned yet.
-        return []
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    """Only what the interpreter itself keeps, so that none of the object's code runs."""
-    found: dict[str, Any] = {}
-    for name, slot in _slots(cast(Hashable, type(value))):
-        with contextlib.suppress(AttributeError):  # The slot is empty.
-            found |= slot.__get__(value) if name == "__dict__" else {name: slot.__get__(value)}
-    return found
-
-
-@functools.lru_cache(maxsize=1024)
-def _slots(kind: Any) -> list[tuple[str, Any]]:
-    return [
-        (name, slot)
-        for base in kind.__mro__
-        for name, slot in vars(base).items()
-        if type(slot) is MemberDescriptorType
-        or (name == "__dict__" and type(slot) is GetSetDescriptorType)
-    ]
-
-
-def _is_scalar(kind: type) -> bool:
-    is_url = package_of(kind) == "pydantic_core" or kind.__module__ == "pydantic.networks"
-    simple = issubclass(kind, int | float | complex | range | slice)
-    return simple or is_url or package_of(kind) in _SCALAR_PACKAGES
-
-
-def _is_inert(kind: type) -> bool:
-    """Whether its instances carry nothing that could tell one step from another."""
-    ours = kind.__module__.startswith("onceward.workflows.")
-    annotation = kind.__module__ in ("typing", "pydantic.fields") or kind.__name__.endswith(
-        ("GenericAlias", "UnionType")
-    )
-    return ours or annotation or kind is object or issubclass(kind, logging.Logger)
-
-
-def _is_frozen(kind: Any) -> bool:
-    options = getattr(kind, "__dataclass_params__", None) or getattr(
-        kind, "__struct_config__", None
-    )
-    return bool(options.frozen if options else getattr(kind, "model_config", {}).get("frozen"))

@@ -10,31 +10,31 @@ from __future__ import annotations
 import ast
 import atexit
 import contextlib
-import dis
 import enum
 import functools
-import importlib.util
+import inspect
 import os
 import sys
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from onceward.values.contents import (
-    CODE,
-    Composite,
-    Contents,
-    attributes_of,
+from onceward.values.callables import layers_of
+from onceward.values.contents import CODE, Composite, Contents
+from onceward.values.function_facts import FunctionFacts, documented_in, facts_of
+from onceward.values.held import code_in, methods_in, relevant
+from onceward.values.keys import digest
+from onceward.values.late_imports import LateImports
+from onceward.values.objects import (
     cell_contents,
     defaults_of,
+    is_record,
 )
-from onceward.values.keys import digest
 from onceward.values.sources import (
     Source,
     as_data,
-    bytecode_as_data,
     codes_in,
     is_computed,
     is_users_file,
@@ -44,6 +44,7 @@ from onceward.values.sources import (
     source_of,
     statements_by_name,
 )
+from onceward.values.uses import Functions, Uses, uses_of
 
 Namespace = dict[str, Any]
 _MISSING = object()
@@ -63,20 +64,32 @@ class Fingerprint:
         self._hashes = {salt}
         self._constants: dict[str, set[str]] = {}
         self._bindings: list[tuple[Any, str, Any]] = []
-        self.mutables: set[Any] = set()
-        """Identifies each global that it names and that can change."""
+        self.mutables: dict[Any, tuple[Any, str]] = {}
+        """The globals that it names and that can change: by identity, their holder and name."""
+        self.functions = Functions([], [])
+        self._entries = {id(root) for root in roots}
+        self._body = [] if into_steps else list(roots)
+        self._aliases: dict[int, set[str]] = {}
         self.changes: set[str] = set()
         """The variables and attributes that its functions assign to or change in place."""
         self.steps: set[str] = set()
         self.names: dict[int, str] = {}
         """By the id of a global's value, the name under which the code reaches it."""
-        self._wrapped: set[int] = set()
+        self._wrapped: dict[int, Any] = {}
         """Functions that a table holds as steps. Building that table does not run them."""
         self._sources: dict[int, Source] = {}
-        for item in self._queue:  # It grows.
-            if self._is_new(id(item)):
-                self._visit(item)
-        self._queue.clear()
+        self._at_import: list[tuple[Namespace, str, set[str]]] = []
+        """The globals that statements outside functions name, with the attributes they mention."""
+        self._is_importing = False
+        self._objects: list[tuple[str, Any, Contents]] = []
+        self._documented: set[str] = set()
+        self._visited: list[Any] = []
+        self._imports = LateImports(home)
+        self._visit_all()
+        for name, data in self._imports.found:
+            self._constant(name, data)
+        self._count_attributes()
+        self._count_docstrings()
         self.code = digest(sorted(self._hashes))[:12]
         self.constants = {name: digest(sorted(x))[:12] for name, x in self._constants.items()}
 
@@ -88,54 +101,122 @@ class Fingerprint:
                 return False
         return True
 
+    @functools.cached_property
+    def uses(self) -> Uses:
+        return uses_of(self.functions)
+
     @property
     def values(self) -> list[Any]:
-        """The values of the globals that it names."""
+        """The values of the globals that it names, apart from those that functions assign to."""
         return [value for _, _, value in self._bindings]
+
+    @property
+    def surroundings(self) -> list[Any]:
+        """For a workflow's body: the workflow itself, and the values of the globals it names."""
+        variables = [_value_in(holder, name) for holder, name in self.mutables.values()]
+        return [*self._body, *variables, *self.values]
+
+    def names_of(self, value: Any) -> set[str]:
+        """The names under which its code reaches a global, or an attribute of a module."""
+        return {dot + name for name in self._aliases.get(id(value), ()) for dot in ("", ".")}
 
     def _is_new(self, key: Any) -> bool:
         return not (key in self._seen or self._seen.add(key))  # type: ignore[func-returns-value]
+
+    def _visit_all(self) -> None:
+        """First the code that can run, and then the code that only built its globals."""
+        done = 0
+        while self._queue or done < len(self._at_import):
+            queue, self._queue = self._queue, []
+            for item in queue:
+                if self._is_new(id(item)):
+                    self._visit(item)
+            if not self._queue and done < len(self._at_import):
+                (names, name, attributes), self._is_importing = self._at_import[done], True
+                done += 1
+                if id(names.get(name)) not in self._wrapped:
+                    self._global(names, name, attributes, names)
+
+    def _count_attributes(self) -> None:
+        """Count the attributes of global objects, less those that no code can read."""
+        whole = {id(names.get(name)) for names, name, _ in self._at_import}
+        for label, value, contents in self._objects:
+            uses = Uses(mentions={".__dict__"}) if id(value) in whole else self.uses
+            for name, data in relevant(contents, uses, self._home, [label, f".{label}"]).items():
+                self._constant(label + name if name[0] == "." else f"{label}.{name}", data)
+        self._objects.clear()
+
+    def _count_docstrings(self) -> None:
+        """Count those that the code reads. If it is unclear whose it reads, all of them count."""
+        items = [(getattr(x, "__name__", None) or x.name, x) for x in self._visited]
+        known = {label for name, x in items for label in (name, self.names.get(id(x)))}
+        for name, item in items if self._documented else ():
+            is_read = not self._documented.isdisjoint([name, self.names.get(id(item))])
+            # A dataclass with no docstring gets its signature as one.
+            if (is_read or self._documented - known) and not str(item.__doc__).startswith(
+                f"{name}("
+            ):
+                self._constant(f"{name}.__doc__", inspect.cleandoc(str(item.__doc__)))
+        self._visited.clear()
 
     def _visit(self, item: Any) -> None:
         if isinstance(item, FunctionType):
             if is_users_file(item.__code__.co_filename, package_of(item), self._home):
                 self._function(item)
+                self._visited.append(item)
         elif isinstance(item, Composite):
+            self._visited.append(item)
             self.steps |= {item.name} if item.is_step else set()
             for part in item.parts() if self._into_steps or not item.is_step else ():
-                self._queue += _code_in(part, self._home)
+                self._queue += (code := code_in(part, self._home))
+                self._entries.update(map(id, code) if id(item) in self._entries else ())
                 if callable(part) and not isinstance(part, Composite):
                     self._by_value(item.name, part)
         elif isinstance(item, type) and is_users_module(_module_of(item), self._home):
             self._class(item)
+            self._visited.append(item)
 
     def _function(self, function: FunctionType) -> None:
         code, names = function.__code__, function.__globals__
-        facts = _facts_of(code)
+        facts = facts_of(code)
+        if self._is_importing and not self._into_steps:
+            # A factory defines steps, and does not run them.
+            steps = {getattr(layers_of(x)[-1], "__code__", None) for x in self._wrapped.values()}
+            if skipped := frozenset(x for x in codes_in(code) if x in steps and x is not code):
+                facts = FunctionFacts(code, skipped)
+        else:
+            is_entry = id(function) in self._entries
+            (self.functions.entries if is_entry else self.functions.others).append(code)
+        self._documented |= facts.documented
         self._hashes.add(facts.hash)
         self.changes |= facts.changes
         self.steps |= facts.nested
-        for name in facts.globals:
-            self._global(names, name, facts.attributes, names)
+        for name in sorted(facts.globals):
+            if not (self._is_importing and id(names.get(name)) in self._wrapped):
+                self._global(names, name, facts.attributes, names)
         for name, value in defaults_of(function).items() if not facts.has_source else ():
             self._by_value(name, value)
         for value in (x for cell in function.__closure__ or () for x in cell_contents(cell)):
             self._attributes(value, facts.attributes, names)
         for module, level in facts.imports:
-            self._imported("." * level + module, names.get("__package__"), facts.attributes)
+            self._imports.add("." * level + module, names.get("__package__"), facts.attributes)
 
     def _global(self, names: Namespace, name: str, attributes: set[str], user: Namespace) -> None:
         """`user` is the module whose code names it, and `attributes` are those that it mentions."""
         value = names.get(name, _MISSING)
-        if isinstance(value, ModuleType):
-            self._attributes(value, attributes, user)
+        self._attributes(value, attributes, user)
         if name in ("__name__", "__file__") or not self._is_new((id(names), name, id(user))):
             return
         changed = name in self._source(names).reassigned_globals or (
             names is not user and f".{name}" in self._source(user).changed_names
         )
         if changed:
-            self.mutables.add((id(names), name))
+            self.mutables[id(names), name] = names, name
+            if (
+                isinstance(value, list | dict | set)
+                and name not in self._source(names).reassigned_globals
+            ):
+                self._mutable(names, name, value)  # Other code may import it by name.
             self._by_source(name, names, user)
             return
         if value is not _MISSING or "__file__" not in names:  # A later cell may define the name.
@@ -143,10 +224,12 @@ class Fingerprint:
         self.names[id(value)] = min(name, self.names.get(id(value), name))
         if value is _MISSING or self._by_value(name, value):
             return
-        self.mutables.add(id(value))
-        self._queue += (held := _code_in(value, self._home))
+        self._mutable(names, name, value)
+        self._queue += (held := code_in(value, self._home))
         steps = [x for x in held if isinstance(x, Composite) and x.is_step]
-        self._wrapped |= {id(part) for step in steps for part in step.parts()}
+        self._wrapped |= {
+            id(x): x for step in steps for part in step.parts() for x in layers_of(part)
+        }
         built, sources = self._by_source(name, names, user), [(self._source(names), name)]
         for home in self._users_namespaces:  # It may have been imported from where it is made.
             for alias in [key for key, item in list(home.items()) if item is value]:
@@ -162,6 +245,10 @@ class Fingerprint:
             if not is_variable:
                 self._as_loaded(name, value, names)
 
+    def _mutable(self, names: Namespace, name: str, value: Any) -> None:
+        self.mutables.setdefault(id(value), (names, name))
+        self._aliases.setdefault(id(value), set()).add(name)
+
     def _as_loaded(self, name: str, value: Any, names: Namespace) -> None:
         """Count data such as parsed settings by its value, unless it holds more than data."""
         contents = Contents(self._home)
@@ -169,25 +256,53 @@ class Fingerprint:
         described = contents.at_first_sight(value)
         if not (contents.opaque or contents.variables):
             self._constant(name, described)
+            self._objects += [(name, value, contents)] if contents.held else []
 
     def _attributes(self, value: Any, attributes: set[str], user: Namespace) -> None:
-        """What code can take from a module of the user's that it names."""
+        """What code can take from a module, a function or a step of the user's that it names."""
+        if isinstance(value, FunctionType) or (isinstance(value, Composite) and value.is_step):
+            self._set_on_function(value, attributes, user)
         is_users = isinstance(value, ModuleType) and is_users_module(value, self._home)
         if is_users and self._is_new((id(value), frozenset(attributes))):
-            for name in attributes & vars(value).keys():
+            for name in sorted(attributes & vars(value).keys()):
                 self._global(vars(value), name, attributes, user)
+
+    def _set_on_function(self, function: Any, attributes: set[str], user: Namespace) -> None:
+        """Count data such as `helper.limit = 5`."""
+        names = sorted(x for x in attributes & vars(function).keys() if not x.startswith("__"))
+        home = getattr(layers_of(function)[-1], "__globals__", user) if names else user
+        sources = self._source(home), self._source(user)
+        for name in names:
+            label, value = f"{function.__name__}.{name}", vars(function)[name]
+            is_set = any(name in source.assigned_attributes for source in sources)
+            if not is_set or not self._is_new((id(function), name)):
+                continue
+            is_variable = any(f".{name}" in source.changed_names for source in sources)
+            if is_variable:
+                self.mutables[id(function), name] = function, name
+            else:
+                self._bindings.append((vars(function), name, value))
+            if is_variable or not self._by_value(label, value):
+                self._queue += code_in(value, self._home)
+                for place in (home, user):
+                    self._statements(
+                        label, self._source(place).statements.get(f".{name}", []), place
+                    )
+                if not is_variable:
+                    self._as_loaded(label, value, home)
 
     def _by_value(self, label: str, value: Any) -> bool:
         """Count `value` by what it is, unless it is data that can change."""
         if isinstance(value, list | dict | set):
             return False
-        contents = Contents(self._home)
+        contents = Contents(self._home, apart=is_record(type(value)) and "." not in label)
         described = contents.of(value)
         if isinstance(value, CODE) or not contents.mutable:
             self._queue += contents.code
             # The user's own code under its own name is covered by `code`.
             if not isinstance(value, ModuleType | Composite) and not _is_bare(described, label):
                 self._constant(label, described)
+                self._objects += [(label, value, contents)] if contents.held else []
         return not contents.mutable
 
     def _by_source(self, name: str, home: Namespace, user: Namespace) -> bool:
@@ -206,9 +321,8 @@ class Fingerprint:
                 self._constant(label, saved_at)
         self._constant(label, as_data(nodes))
         variables, attributes = names_in(nodes)
-        for name in variables:
-            if id(names.get(name)) not in self._wrapped:
-                self._global(names, name, attributes, names)
+        self._documented |= documented_in(nodes)
+        self._at_import += [(names, name, attributes) for name in sorted(variables)]
 
     def _class(self, cls: type) -> None:
         names = vars(module) if (module := _module_of(cls)) else {}
@@ -224,48 +338,13 @@ class Fingerprint:
             label = f"{cls.__name__}.{name}"
             if isinstance(member, type) and member.__qualname__.startswith(f"{cls.__qualname__}."):
                 self._queue += [member] if source.classes.get(member.__qualname__) else []
-            elif functions := _methods_in(member):
-                self._queue += [x for f in functions for x in _code_in(f, self._home)]
+            elif functions := methods_in(member):
+                self._queue += [x for f in functions for x in code_in(f, self._home)]
             elif f".{name}" in source.changed_names:
-                self.mutables.add((id(cls), name))
+                self.mutables[id(cls), name] = cls, name
             elif name in assigned or name in members or (not node and name[0] != "_"):
                 self._bindings += [] if name in members else [(vars(cls), name, member)]
                 self._by_value(label, member)
-
-    def _imported(self, module: str, package: str | None, attributes: set[str]) -> None:
-        """An import inside a function. It may not be loaded yet, so only its source counts."""
-        try:
-            name = importlib.util.resolve_name(module, package)
-            if not self._is_users_package(name.partition(".")[0]):
-                return
-            spec = importlib.util.find_spec(name)
-        except (ImportError, ValueError):
-            return
-        if not spec or not self._is_new((name, frozenset(attributes))):
-            return
-        source, wanted = source_of(spec.origin or ""), set(attributes)
-        queue = sorted(wanted)
-        for item in queue:  # It grows.
-            nodes = [*source.statements.get(item, ())]
-            nodes += [node for node in source.tree.body if getattr(node, "name", "") == item]
-            if nodes:
-                self._constant(item, as_data(nodes))
-            variables, mentioned = names_in(nodes)
-            queue += sorted(variables - wanted)
-            wanted |= variables | mentioned
-        for node in source.tree.body:
-            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-                if alias.name == "*" or (alias.asname or alias.name).partition(".")[0] in wanted:
-                    is_from = isinstance(node, ast.ImportFrom)
-                    inner = "." * node.level + (node.module or "") if is_from else alias.name  # type: ignore[attr-defined]
-                    self._imported(inner, spec.parent, wanted | {alias.name})
-        for item in attributes if spec.submodule_search_locations else ():
-            self._imported(f"{name}.{item}", None, attributes)
-
-    def _is_users_package(self, name: str) -> bool:
-        spec = importlib.util.find_spec(name)
-        places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
-        return any(os.path.isabs(x) and is_users_file(x, name, self._home) for x in places)
 
     def _constant(self, label: str, data: Any) -> None:
         self._constants.setdefault(label, set()).add(digest(data))
@@ -307,46 +386,13 @@ def fingerprint_of(
     return found
 
 
+def _value_in(holder: Any, name: str) -> Any:
+    return (holder if isinstance(holder, dict) else vars(holder)).get(name)
+
+
 def _assigns(node: ast.AST, name: str) -> bool:
     targets = (x for x in ast.walk(node) if isinstance(x, ast.Name) and x.id == name)
     return any(isinstance(target.ctx, ast.Store) for target in targets)
-
-
-class _FunctionFacts:
-    def __init__(self, code: CodeType) -> None:
-        source = source_of(code.co_filename)
-        nodes = source.functions_of(code)
-        self.code, self.has_source = code, bool(nodes)
-        self.hash = digest(as_data(nodes) if nodes else bytecode_as_data(code))
-        self.changes = source.changed_in(code)
-        self.nested = {inner.co_name for inner in codes_in(code) if inner is not code}
-        steps = [step for inner in codes_in(code) for step in dis.get_instructions(inner)]
-        self.globals = {x.argval for x in steps if x.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
-        defaults = [x for n in nodes for x in (*n.args.defaults, *n.args.kw_defaults) if x]
-        variables, mentioned = names_in([x for x in defaults if not _is_dependency(x)])
-        self.globals |= variables - set(code.co_freevars)
-        # Text counts too, for getattr(config, "RATE").
-        texts = {x.argval for x in steps if isinstance(x.argval, str) and x.argval.isidentifier()}
-        self.attributes = texts | mentioned
-        self.imports = [
-            (step.argval, steps[at - 2].argval)
-            for at, step in enumerate(steps)
-            if step.opname == "IMPORT_NAME" and isinstance(steps[at - 2].argval, int)
-        ]
-
-
-# By id, since equal code objects can come from two files.
-_facts: dict[int, _FunctionFacts] = {}
-
-
-def _facts_of(code: CodeType) -> _FunctionFacts:
-    if id(code) not in _facts:
-        _facts[id(code)] = _FunctionFacts(code)
-    return _facts[id(code)]
-
-
-def _is_dependency(node: ast.expr) -> bool:
-    return isinstance(node, ast.Call) and ast.unparse(node.func).endswith("Depends")
 
 
 def _module_of(cls: type) -> ModuleType | None:
@@ -356,34 +402,3 @@ def _module_of(cls: type) -> ModuleType | None:
 def _is_bare(described: Any, name: str) -> bool:
     """Whether it is a function or class of the user's that has this name and holds nothing."""
     return isinstance(described, list) and described[1] in ([name, {}], [name, False])
-
-
-def _methods_in(member: Any) -> list[Any]:
-    if isinstance(member, property):
-        return [function for function in (member.fget, member.fset) if function]
-    if isinstance(member, functools.cached_property):
-        return [member.func]
-    function = member.__func__ if isinstance(member, classmethod | staticmethod) else member
-    if isinstance(function, FunctionType):
-        # Generated methods, such as a dataclass's, would change with every new field.
-        written = getattr(function, "__wrapped__", function)
-        generated = getattr(getattr(written, "__code__", None), "co_filename", "") == "<string>"
-        return [] if generated or function.__name__.startswith("__annotate") else [function]
-    is_code = isinstance(function, Composite | functools.partial)
-    return [function] if is_code or "__wrapped__" in attributes_of(function) else []
-
-
-def _code_in(value: Any, home: str, depth: int = 0) -> list[Any]:
-    """The code that using `value` can run, whatever data it holds at the moment."""
-    if isinstance(value, dict | list | tuple | set):  # as a table of handlers does
-        members = list(value.values() if isinstance(value, dict) else value)[:1000]
-        inner = [
-            x for x in members if callable(x) or isinstance(x, Composite | dict | list | tuple)
-        ]
-        return [code for x in inner if depth < 3 for code in _code_in(x, home, depth + 1)]
-    if isinstance(value, CODE) or "__wrapped__" in attributes_of(value):
-        contents = Contents(home)
-        contents.of(value)
-        return contents.code
-    held = [x for x in attributes_of(value).values() if isinstance(x, Composite)]
-    return [type(value), *held]

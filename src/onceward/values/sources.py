@@ -8,7 +8,7 @@ import linecache
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -20,11 +20,11 @@ _FOREIGN = (
     "<frozen",
 )
 _IGNORED = frozenset({"decorator_list", "type_comment", "kind", "ctx"})
-_CONSTRUCTORS = frozenset({"__init__", "__post_init__", "__new__", "model_post_init"})
+CONSTRUCTORS = frozenset({"__init__", "__post_init__", "__new__", "model_post_init"})
 _STARTERS = frozenset({"Engine", "run", "run_sync"})
 """A function that mentions one of these is the program itself, and no part of its set-up."""
 _EMPTY = frozenset({"list", "dict", "set", "deque", "Counter", "defaultdict", "OrderedDict"})
-_MUTATORS = frozenset(
+MUTATORS = frozenset(
     {"append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"}
     | {"pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "subtract"}
 )
@@ -132,7 +132,7 @@ class Source:
         found, queue = [], [(node, 0, False) for node in ast.iter_child_nodes(self.tree)]
         for node, depth, counts in queue:
             if isinstance(node, FunctionNode):
-                builds = getattr(node, "name", "") in _CONSTRUCTORS or node in self._set_up
+                builds = getattr(node, "name", "") in CONSTRUCTORS or node in self._set_up
                 depth, counts = depth + 1, not builds
             if counts and isinstance(node, ast.expr | ast.stmt):
                 found += [Change(name, node.lineno, depth) for name in _changed_by(node)]
@@ -153,10 +153,12 @@ class Source:
         nodes = (node for node in ast.walk(self.tree) if isinstance(node, ast.Global))
         return {name for node in nodes for name in node.names} & self.changed_names
 
-    def changed_in(self, code: CodeType) -> set[str]:
-        """What the function of `code` changes."""
-        spans = [_lines(node) for node in self.functions_of(code)]
-        return {x.name for x in self.changes if any(x.line in span for span in spans)}
+    def changed_in(self, code: CodeType, skipped: Iterable[CodeType] = ()) -> set[str]:
+        """What the function of `code` changes, outside the `skipped` functions in it."""
+        lines = {line for node in self.functions_of(code) for line in _lines(node)}
+        for node in (node for inner in skipped for node in self.functions_of(inner)):
+            lines.difference_update(_lines(node))
+        return {x.name for x in self.changes if x.line in lines}
 
     def changed_around(self, code: CodeType) -> set[str]:
         """The variables around a nested function that can change after it has been defined."""
@@ -192,7 +194,7 @@ def _changed_path(node: ast.AST) -> list[str]:
             return [*_path(node.value), f".{node.attr}"]
         case ast.Subscript(ctx=ast.Store() | ast.Del()):
             return _path(node)
-        case ast.Call(ast.Attribute(receiver, method)) if method in _MUTATORS:
+        case ast.Call(ast.Attribute(receiver, method)) if method in MUTATORS:
             return _path(receiver)
     return []
 

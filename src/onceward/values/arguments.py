@@ -1,0 +1,100 @@
+"""Finds a change that a function makes to an argument only so that its caller will see it.
+
+A step gets a copy of its arguments, so such a change would reach nobody. A change that the function
+goes on to use, as in `rows.sort(); return rows[0]`, is its own business.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections import deque
+from types import CodeType, FunctionType
+from typing import Any
+
+from onceward.values.accesses import ANY_ITEM, Access, Path, accesses_in, last_name
+from onceward.values.objects import attributes_of
+from onceward.values.sources import is_users_file, source_of
+
+_CONTAINERS = (list, dict, set, deque, bytearray)
+_MAX_HELPERS = 3
+
+
+def unused_change(function: Any, name: str, value: Any, depth: int = 0) -> str:
+    """The part of the parameter `name` that `function` changes and does not use, if any."""
+    if not isinstance(function, FunctionType) or depth > _MAX_HELPERS:
+        return ""
+    accesses = _by_parameter(function.__code__, function.__code__.co_filename).get(name, [])
+    changes = [x for x in accesses if _only_changes(function, x, value, depth)]
+    others = [x for x in accesses if x not in changes]
+    for change in changes:
+        if not any(_uses(other, change) for other in others):
+            return "".join(change.path).removesuffix(ANY_ITEM)
+    return ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _by_parameter(code: CodeType, filename: str) -> dict[str, list[Access]]:
+    """The accesses of each parameter that it may change, and that it does not bind anew."""
+    nodes = (
+        source_of(filename).functions_of(code) if is_users_file(filename, "", "onceward") else []
+    )
+    accesses = accesses_in(nodes[0], nested=True) if len(nodes) == 1 else []
+    found = {}
+    for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+        own = [x for x in accesses if x.path[0] == name]
+        is_rebound = any(x.kind == "assign" and len(x.path) == 1 for x in own)
+        if not is_rebound and any(x.only_changes or x.is_statement for x in own):
+            found[name] = own
+    return found
+
+
+def _only_changes(function: FunctionType, access: Access, value: Any, depth: int) -> bool:
+    part, call = _part_of(value, access.path[1:]), access.parents[0]
+    if access.only_changes and isinstance(part, _CONTAINERS):
+        return True
+    if access.kind in ("assign", "augment"):
+        # A property's setter may do anything, and `count += 1` makes a new number.
+        owner = type(_part_of(value, access.path[1:-1]))
+        is_property = isinstance(getattr(owner, access.path[-1][1:], None), property)
+        return len(access.path) > 1 and not is_property
+    if not (access.is_statement and isinstance(call, ast.Call)):
+        return False
+    if access.kind == "call":
+        helper, place = getattr(type(part), access.method, None), 0
+    elif isinstance(call.func, ast.Name) and access.node in call.args:
+        helper, place = function.__globals__.get(call.func.id), call.args.index(access.node)
+    else:
+        return False
+    if not isinstance(helper, FunctionType) or place >= helper.__code__.co_argcount:
+        return False
+    return bool(unused_change(helper, helper.__code__.co_varnames[place], part, depth + 1))
+
+
+def _part_of(value: Any, path: Path) -> Any:
+    """What the path leads to. Any item stands for all, and a missing one for an empty list."""
+    for label in path:
+        if label[0] == ".":
+            value = attributes_of(value).get(label[1:])
+        elif isinstance(value, dict):
+            value = value.get(label[1:-1], next(iter(value.values()), []))
+        else:
+            value = next(iter(value), []) if isinstance(value, list | tuple | deque) else None
+    return value
+
+
+def _uses(access: Access, change: Access) -> bool:
+    """Whether `access` can see what `change` did, for more than counting it."""
+    if access.kind == "alias" or last_name(access.parents[0]) == "len":
+        return False
+    for one, other in zip(access.path, change.path, strict=False):
+        if one != other and ANY_ITEM not in (one, other):
+            return False
+    statement = next((x for x in change.parents if isinstance(x, ast.stmt)), None)
+    if statement in access.parents:
+        return False
+    # A test that comes before the change, as in `if x not in xs`, sees it only in a loop.
+    tests = [x.test for x in access.parents if isinstance(x, ast.If)]
+    is_test = any(x is access.node or x in access.parents for x in tests)
+    in_loop = any(isinstance(x, ast.For | ast.AsyncFor | ast.While) for x in access.parents)
+    return not is_test or in_loop or access.node.lineno > change.node.lineno

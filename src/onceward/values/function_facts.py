@@ -1,0 +1,62 @@
+"""What one function's code names, apart from the values that those names have."""
+
+from __future__ import annotations
+
+import ast
+import dis
+from types import CodeType
+
+from onceward.values.accesses import last_name
+from onceward.values.keys import digest
+from onceward.values.sources import as_data, bytecode_as_data, codes_in, names_in, source_of
+
+
+class FunctionFacts:
+    def __init__(self, code: CodeType, skipped: frozenset[CodeType] = frozenset()) -> None:
+        """What only the `skipped` functions inside it name or change is left out."""
+        source = source_of(code.co_filename)
+        nodes = source.functions_of(code)
+        self.code, self.has_source = code, bool(nodes)
+        self.hash = digest(as_data(nodes) if nodes else bytecode_as_data(code))
+        self.changes = source.changed_in(code, skipped)
+        self.nested = {inner.co_name for inner in codes_in(code) if inner is not code}
+        left_out = {inner for root in skipped for inner in codes_in(root)}
+        codes = [inner for inner in codes_in(code) if inner not in left_out]
+        steps = [step for inner in codes for step in dis.get_instructions(inner)]
+        self.globals = {x.argval for x in steps if x.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
+        defaults = [x for n in nodes for x in (*n.args.defaults, *n.args.kw_defaults) if x]
+        variables, mentioned = names_in([x for x in defaults if last_name(x) != "Depends"])
+        self.globals |= variables - set(code.co_freevars)
+        # Text counts too, for getattr(config, "RATE").
+        texts = {x.argval for x in steps if isinstance(x.argval, str) and x.argval.isidentifier()}
+        self.attributes = texts | mentioned
+        self.documented = documented_in([*nodes]) or (
+            {""} if "__doc__" in texts - self.globals else set()
+        )
+        self.imports = [
+            (step.argval, steps[at - 2].argval)
+            for at, step in enumerate(steps)
+            if step.opname == "IMPORT_NAME" and isinstance(steps[at - 2].argval, int)
+        ]
+
+
+# By id, since equal code objects can come from two files.
+_facts: dict[int, FunctionFacts] = {}
+
+
+def facts_of(code: CodeType) -> FunctionFacts:
+    if id(code) not in _facts:
+        _facts[id(code)] = FunctionFacts(code)
+    return _facts[id(code)]
+
+
+def documented_in(nodes: list[ast.AST]) -> set[str]:
+    """The names of the things whose docstrings the nodes read."""
+    found = set()
+    for node in (node for root in nodes for node in ast.walk(root)):
+        match node:
+            case ast.Attribute(value, "__doc__"):
+                found.add(last_name(value))
+            case ast.Call(function, [value]) if last_name(function) == "getdoc":
+                found.add(last_name(value))
+    return found

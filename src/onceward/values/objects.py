@@ -1,0 +1,78 @@
+"""Looking at objects and functions without running any of their code."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Hashable
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
+from typing import Any, cast
+
+from msgspec import Struct
+
+from onceward.values.sources import package_of
+
+_SCALAR_PACKAGES = {"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid", "zoneinfo"}
+
+
+def defaults_of(function: FunctionType) -> dict[str, Any]:
+    code = function.__code__
+    positional = code.co_varnames[: code.co_argcount][::-1]
+    found = dict(zip(positional, (function.__defaults__ or ())[::-1], strict=False))
+    return found | (function.__kwdefaults__ or {})
+
+
+def cell_contents(cell: Any) -> list[Any]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:  # It has not been assigned yet.
+        return []
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Only what the interpreter itself keeps, so that none of the object's code runs."""
+    found: dict[str, Any] = {}
+    for name, slot in _slots(cast(Hashable, type(value))):
+        with contextlib.suppress(AttributeError):  # The slot is empty.
+            found |= slot.__get__(value) if name == "__dict__" else {name: slot.__get__(value)}
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: Any) -> list[tuple[str, Any]]:
+    return [
+        (name, slot)
+        for base in kind.__mro__
+        for name, slot in vars(base).items()
+        if type(slot) is MemberDescriptorType
+        or (name == "__dict__" and type(slot) is GetSetDescriptorType)
+    ]
+
+
+def is_record(kind: type) -> bool:
+    is_model = hasattr(kind, "__pydantic_fields_set__")
+    return is_model or dataclasses.is_dataclass(kind) or issubclass(kind, Struct)
+
+
+def is_scalar(kind: type) -> bool:
+    is_url = package_of(kind) == "pydantic_core" or kind.__module__ == "pydantic.networks"
+    simple = issubclass(kind, int | float | complex | range | slice)
+    return simple or is_url or package_of(kind) in _SCALAR_PACKAGES
+
+
+def is_inert(kind: type) -> bool:
+    """Whether its instances carry nothing that could tell one step from another."""
+    ours = kind.__module__.startswith("onceward.workflows.")
+    annotation = kind.__module__ in ("typing", "pydantic.fields") or kind.__name__.endswith(
+        ("GenericAlias", "UnionType")
+    )
+    return ours or annotation or kind is object or issubclass(kind, logging.Logger)
+
+
+def is_frozen(kind: Any) -> bool:
+    options = getattr(kind, "__dataclass_params__", None) or getattr(
+        kind, "__struct_config__", None
+    )
+    return bool(options.frozen if options else getattr(kind, "model_config", {}).get("frozen"))
