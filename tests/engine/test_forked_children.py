@@ -3,6 +3,8 @@
 import asyncio
 import multiprocessing
 import os
+import subprocess
+import sys
 import threading
 import time
 
@@ -32,8 +34,7 @@ async def loops(ctx) -> None:
 
 
 def holds_in_a_child(check):
-    # On Python 3.11, a child of any pool thread that exits normally has the status 1.
-    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(not check()))
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(not check()))
     child.start()
     child.join(20)
     child.kill()
@@ -71,6 +72,18 @@ async def test_a_step_forks_a_child_that_has_threads_and_a_watchdog_of_its_own(
 
     async with Engine(sqlite_url) as engine:
         assert (await engine.run(forks())).output is True
+
+
+def test_a_program_ends_although_its_engine_was_never_closed():
+    program = f"""
+import asyncio
+from onceward import Engine
+from {__name__} import doubles
+async def main():
+    engine = await Engine("memory:").__aenter__()
+    print((await engine.run(doubles(2))).output)
+asyncio.run(main())"""
+    assert subprocess.check_output([sys.executable, "-c", program], timeout=30) == b"4\n"
 
 
 def test_an_engine_made_before_the_fork_holds_leases_in_the_childs_name():
