@@ -5,7 +5,7 @@
 parks the first 1,000 and the last `EXECUTED`; those between are copies, written to the store.
 `neighbours` compares well-behaved tenants' waits on a quiet fleet with those amid every fault. It
 always uses PostgreSQL, and makes network namespaces, which takes root. `--burst` starts all runs at
-once.
+once, and `--faults` chooses some of the faults.
 """
 
 import argparse
@@ -27,6 +27,7 @@ from onceward.values.keys import new_id
 from tests.proofs import neighbours, network
 
 EXECUTED = 5000
+RUNS_A_SECOND, QUIET_RUNS = 2000 / 120, 500
 
 
 @step(effect="read")
@@ -132,17 +133,22 @@ async def scale(engine, url, size):
     print(f"worker CPU per run: {spent * 1000 / EXECUTED:.2f} ms")
 
 
-def compare_neighbours(size, burst):
+def compare_neighbours(size, faults, burst):
+    """Runs arrive at the same rate in both trials. The quiet one is shorter, to save time."""
     if reason := network.why_unavailable():
         raise SystemExit(reason)
-    quiet = None
-    for faults in ("none", "all") if burst else ("none", "load", "all"):
-        seen = neighbours.trial(size or 2000, 30, faults, burst)
-        quiet = quiet or seen
-        print(f"faults: {faults}; {seen}")
-        for wait in ("to begin", "to end"):
-            ratio = seen[wait]["slowest"] / quiet[wait]["slowest"]
-            print(f"  slowest wait {wait}: {ratio:.1f} times the quiet fleet's", flush=True)
+    size, quiet = size or 2000, None
+    for runs, chosen in ((size if burst else min(size, QUIET_RUNS), []), (size, faults)):
+        seen = neighbours.trial(runs, 30, chosen, runs / RUNS_A_SECOND, burst)
+        waits = {name: seen.pop(name) for name in ("to begin", "to end")}
+        quiet = quiet or waits
+        print(f"{'With faults' if chosen else 'Quiet'}: {seen}")
+        for name, groups in waits.items():
+            print(f"  Seconds {name}, by what the run's own workers met:")
+            for group, spread in groups.items():
+                ratio = spread["slowest"] / quiet[name]["all"]["slowest"]
+                shown = ", ".join(f"{figure} {value}" for figure, value in spread.items())
+                print(f"    {group}: {shown} ({ratio:.1f} times quiet)", flush=True)
 
 
 async def main(benchmark, url, size):
@@ -156,9 +162,10 @@ if __name__ == "__main__":
     parser.add_argument("--store", choices=STORES, default="sqlite")
     parser.add_argument("--size", type=int)
     parser.add_argument("--burst", action="store_true")
+    parser.add_argument("--faults", nargs="+", choices=neighbours.FAULTS, default=neighbours.FAULTS)
     options = parser.parse_args()
     if options.benchmark == "neighbours":
-        compare_neighbours(options.size, options.burst)
+        compare_neighbours(options.size, options.faults, options.burst)
     else:
         with empty_store(options.store) as url:
             asyncio.run(main(globals()[options.benchmark], url, options.size))

@@ -16,34 +16,38 @@ from functools import partial
 from pathlib import Path
 
 from onceward import OncewardError
-from tests.proofs import tenants
+from onceward.stores.sql.remote import ANSWER_SECONDS
+from tests.proofs import tenants, waits
 from tests.proofs.network import ISOLATED, Network
 from tests.proofs.stage import PATIENCE, Actor, preload, staged
 from tests.support.databases import Postgres
 
 HOSTS, TENANTS, ROGUE = 4, 5, "rogue"
-_LOAD = {
+LOAD = {
     "floods": "completed",
     "hangs": "failed workflow.raised",
     "is_throttled": "parked waiting for a timer",
     "forks": "completed",
     "spawns": "completed",
-    "agent:helper": "completed",
     "is_local": "queued a worker could not take it",
 }
-_STOPS = {
+"""The rogue tenant's runs that stop no worker, and what must become of each."""
+STOPS = {
     "loops": "failed workflow.never_yields",
     "loops_and_swallows": "failed workflow.never_yields",
     "blocks": "completed",
     "kills": "failed workflow.too_many_attempts",
 }
-OUTCOMES = {"none": {}, "load": _LOAD, "all": _LOAD | _STOPS}
-"""What must become of the rogue tenant's runs. "load" has only the faults that stop no worker."""
+OUTAGES = ("brief_partition", "long_partition", "silent_connection", "full_disk")
+FAULTS = (*LOAD, *STOPS, *OUTAGES)
 
 
-def trial(size, lease, faults="all", burst=False):
-    """`size` well-behaved runs arrive over four leases, or with `burst` at once. Gives figures."""
-    options = json.dumps([size, lease, faults, burst])
+def trial(size, lease, faults=FAULTS, over=None, burst=False):
+    """`size` well-behaved runs arrive, and `faults` begin, evenly `over` seconds. Gives figures.
+
+    By default that is four leases. With `burst` the runs all arrive at once.
+    """
+    options = json.dumps([size, lease, faults, over or 4 * lease, burst])
     command = [*ISOLATED, sys.executable, "-m", "tests.proofs.neighbours", options]
     root = Path(__file__).parents[2]
     return json.loads(subprocess.run(command, cwd=root, stdout=subprocess.PIPE, check=True).stdout)
@@ -55,6 +59,7 @@ class Fleet:
         self.scopes = [stage.engine.scoped(f"tenant{number}") for number in range(TENANTS)]
         self.rogue = stage.engine.scoped(ROGUE)
         self.workers, self.started, self.seen = {}, {}, Counter()
+        self.outages = []
 
     def hire(self, host):
         url = self.stage.url.replace("127.0.0.1", host.gateway)
@@ -76,38 +81,51 @@ class Fleet:
 
         await asyncio.gather(*map(start, range(size)))
 
-    async def misbehave(self, size, over, kind):
+    async def misbehave(self, size, over, chosen):
         lease, hosts = self.lease, self.hosts
+
+        def run(invocation):
+            return invocation.program.name, partial(self.rogue.start, invocation)
+
+        def cut(name, host, seconds):
+            return name, partial(self.partition, name, host, seconds)
+
         faults = [
-            tenants.is_throttled(),
-            tenants.local_workflow()(),
-            tenants.floods(size // 2, lease / 30),
-            tenants.loops(),
-            partial(self.partition, hosts[0], lease / 3),
-            tenants.blocks(self.log, lease * 7 / 6),
-            tenants.hangs(),
-            partial(self.silence, hosts[1]),
-            tenants.forks(),
-            partial(self.partition, hosts[2], lease * 1.5),
-            tenants.spawns(),
-            partial(self.fill_disk, lease / 15),
-            tenants.loops_and_swallows(),
-            tenants.kills(self.log),
-            partial(self.partition, hosts[3], lease * 1.5),
+            run(tenants.is_throttled()),
+            run(tenants.local_workflow()()),
+            run(tenants.floods(size // 2, lease / 30)),
+            run(tenants.loops()),
+            cut("brief_partition", hosts[0], lease / 3),
+            run(tenants.blocks(self.log, lease * 7 / 6)),
+            run(tenants.hangs()),
+            ("silent_connection", partial(self.silence, hosts[1])),
+            run(tenants.forks()),
+            cut("long_partition", hosts[2], lease * 1.5),
+            run(tenants.spawns()),
+            ("full_disk", partial(self.fill_disk, lease / 15)),
+            run(tenants.loops_and_swallows()),
+            run(tenants.kills(self.log)),
+            cut("long_partition", hosts[3], lease * 1.5),
         ]
+        faults = [fault for name, fault in faults if name in chosen]
+        # A few faults by themselves must still meet workers that are busy.
+        first = 0 if len(chosen) == len(FAULTS) else over / 4
+        await asyncio.sleep(first)
         async with asyncio.TaskGroup() as group:
             for fault in faults:
-                if not isinstance(fault, partial) and fault.program.name in OUTCOMES[kind]:
-                    group.create_task(self.rogue.start(fault))
-                elif kind == "all":
-                    group.create_task(fault())
-                await asyncio.sleep(over / len(faults))
+                group.create_task(fault())
+                await asyncio.sleep((over - first) / len(faults))
 
-    async def partition(self, host, seconds):
+    def note_outage(self, name, seconds, *hosts):
+        now = time.time()
+        self.outages += [(name, waits.Stay(host.address, now, now + seconds)) for host in hosts]
+        self.seen[name] += 1
+
+    async def partition(self, name, host, seconds):
         host.cut()
+        self.note_outage(name, seconds, host)
         await asyncio.sleep(seconds)
         host.heal()
-        self.seen["partitions"] += 1
 
     async def silence(self, host):
         """One of the host's connections never answers again."""
@@ -119,14 +137,14 @@ class Fleet:
         ):
             await asyncio.sleep(0.1)
         host.cut(port)
-        self.seen["silent connections"] += 1
+        self.note_outage("silent_connection", ANSWER_SECONDS[0], host)
 
     async def fill_disk(self, seconds):
         """The server answers each append as it does when its disk is full."""
         await self.sql("INSERT INTO no_room VALUES (true)")
+        self.note_outage("full_disk", seconds, *self.hosts)
         await asyncio.sleep(seconds)
         await self.sql("DELETE FROM no_room")
-        self.seen["full disks"] += 1
 
     async def sql(self, statement):
         return await asyncio.to_thread(self.stage.server.sql, statement)
@@ -148,35 +166,40 @@ class Fleet:
 
     async def audit(self, size, faults):
         """Check what became of every run against the logs outside the store."""
-        stage, seen, began, ended = self.stage, self.seen, {}, []
+        stage, seen, first_step, began, ended = self.stage, self.seen, {}, {}, {}
         runs = [run for engine in self.scopes for run in await engine.runs(limit=None)]
         effects = stage.effects()
         assert len(runs) == size and max(effects.values()) == 1
         for name, at in (line.split("@") for line in stage.effects(".began")):
-            began.setdefault(name, float(at) - self.started[name])
+            first_step.setdefault(name, float(at))
         for run in runs:
             name = run.arguments["name"]
+            began[run.line] = self.started[name], first_step[name]
             if run.status == "completed":
                 assert run.output == name and name in effects
-                ended.append(run.ended_at - self.started[name])
+                ended[run.line] = self.started[name], run.ended_at
             else:
-                assert faults == "all" and [gate.kind for gate in run.gates] == ["in_doubt"], run
+                assert set(faults) - set(LOAD), run
+                assert [gate.kind for gate in run.gates] == ["in_doubt"], run
             seen["completed" if run.status == "completed" else "in doubt"] += 1
+        rogues = await self.rogue.runs(limit=None)
         outcomes = {
             run.workflow: f"{run.status} {run.error.code if run.error else run.waiting}"
-            for run in await self.rogue.runs(limit=None)
+            for run in rogues
         }
         outcomes = {name: text.partition(":")[0].strip() for name, text in outcomes.items()}
-        assert outcomes == OUTCOMES[faults], outcomes
+        expected = {name: outcome for name, outcome in (LOAD | STOPS).items() if name in faults}
+        expected |= {"agent:helper": "completed"} if "spawns" in faults else {}
+        assert outcomes == expected, outcomes
         seen["workers killed"] = stage.effects(".killed").total()
         seen["calls of the blocking step"] = stage.effects(".blocked").total()
-        return {**seen, "to begin": _spread(began.values()), "to end": _spread(ended)}
-
-
-def _spread(seconds):
-    ordered = sorted(seconds)
-    shares = {"median": 0.5, "p90": 0.9, "p99": 0.99, "slowest": 1}
-    return {name: round(ordered[int((len(ordered) - 1) * x)], 2) for name, x in shares.items()}
+        stays = waits.stays_by_line(stage.server)
+        met = [(x.workflow, stay) for x in rogues if x.workflow in STOPS for stay in stays[x.line]]
+        return {
+            **seen,
+            "to begin": waits.summary(began, stays, met + self.outages),
+            "to end": waits.summary(ended, stays, met + self.outages),
+        }
 
 
 _NO_ROOM = """CREATE TABLE no_room (is_full boolean);
@@ -185,7 +208,7 @@ CREATE FUNCTION check_room() RETURNS trigger LANGUAGE plpgsql AS
 CREATE TRIGGER check_room BEFORE INSERT ON onceward_entries EXECUTE FUNCTION check_room()"""
 
 
-async def _trial(size, lease, faults, burst):
+async def _trial(size, lease, faults, over, burst):
     with ExitStack() as cleanup:
         network = Network(cleanup)
         hosts = [network.host() for _ in range(HOSTS)]
@@ -195,6 +218,7 @@ async def _trial(size, lease, faults, burst):
         server.sql("SELECT pg_reload_conf()")
         async with staged(server.url(), server) as stage:
             server.sql(_NO_ROOM)
+            server.sql(waits.LOG_GRANTS)
             fleet = Fleet(stage, hosts, lease)
             cleanup.callback(lambda: [worker.kill() for worker in fleet.workers.values()])
             for host in hosts:
@@ -203,8 +227,8 @@ async def _trial(size, lease, faults, burst):
                 await worker.hear()
             manager = asyncio.create_task(fleet.keep_staffed())
             await asyncio.gather(
-                fleet.arrive(size, 0 if burst else 4 * lease),
-                fleet.misbehave(size, lease if burst else 4 * lease, faults),
+                fleet.arrive(size, 0 if burst else over),
+                fleet.misbehave(size, lease if burst else over, faults),
             )
             await fleet.settle()
             manager.cancel()
