@@ -4,7 +4,7 @@ import asyncio
 import logging
 import selectors
 import warnings
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from random import Random
 from unittest import mock
 
@@ -48,14 +48,11 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self._jumping.now
 
 
-class _InlineExecutor(Executor):
-    def __init__(self, *_):
-        """It has no threads, whose timing no seed could fix."""
-
-    def submit(self, function, *args):
-        future = Future()
-        future.set_result(function(*args))
-        return future
+def _run_inline(pool, function):
+    """In place of a thread, whose timing no seed could fix."""
+    future = Future()
+    future.set_result(function())
+    return future
 
 
 def run_virtually(main, seed=0):
@@ -65,7 +62,7 @@ def run_virtually(main, seed=0):
         mock.patch("onceward.replay.replayer.SLICE_SECONDS", 60),
         # These are drawn once in a process, so they would shift the ids of its first seed.
         mock.patch("onceward.values.contents.new_id", lambda: f"{Random().random()}"),
-        mock.patch("onceward.execution.threads.ThreadPoolExecutor", _InlineExecutor),
+        mock.patch("onceward.execution.threads._Pool.submit", _run_inline),
         mock.patch("onceward.execution.threads.PER_SCOPE", 1),
         mock.patch("onceward.engine.engine.Watchdog", lambda _: None),  # It goes by real time.
         asyncio.Runner(loop_factory=VirtualLoop) as runner,
