@@ -218,3 +218,134 @@ async def test_an_agent_that_is_spawned_after_a_failure_may_undo_an_effect(ship,
     async with Engine("memory:") as engine:
         [gate] = (await engine.resume(await engine.run(order()))).gates
     assert gate.arguments == {"text": "charge"} and "spawn" in gate.message
+
+
+@pytest.mark.parametrize(
+    ("second", "asked"),
+    [
+        ("map", ["bad"]),
+        ("pipeline", ["bad"]),
+        ("fewer items", ["bad", "other"]),
+        ("other names", ["bad", "good", "other"]),
+        ("parallel", ["bad", "good", "other"]),
+    ],
+)
+async def test_a_refund_spares_what_an_earlier_fork_did_for_its_siblings(
+    second, asked, engine, send, ship_or_refund
+):
+    @workflow
+    async def orders(ctx) -> None:
+        names = ["good", "bad", "other"]
+        await ctx.map(lambda order: send(f"charge {order}"), names)
+        if second == "pipeline":
+            await ctx.pipeline(names, ship_or_refund)
+        elif second == "parallel":
+            await ctx.parallel(*map(ship_or_refund, names))
+        else:
+            key = str.upper if second == "other names" else None
+            await ctx.map(ship_or_refund, names[: 2 if second == "fewer items" else 3], key=key)
+
+    run = await engine.resume(await engine.run(orders()))
+    assert sorted(gate.arguments["text"] for gate in run.gates) == [f"charge {x}" for x in asked]
+
+
+async def test_every_refund_of_a_fork_undoes_its_own_items_charge(engine, send):
+    @workflow
+    async def orders(ctx) -> None:
+        async def confirm(order):
+            try:
+                await ctx.ask(order)
+            finally:
+                await send(f"refund {order}")
+
+        await ctx.map(lambda order: send(f"charge {order}"), "abc")
+        await ctx.map(confirm, "abc")
+
+    run = await engine.resume(await engine.cancel(await engine.run(orders())))
+    assert len(run.gates) == 3
+    assert all(f"refund {gate.arguments['text'][-1]}" in gate.message for gate in run.gates)
+
+
+@pytest.mark.parametrize("layout", ["one branch", "two forks"])
+@pytest.mark.parametrize("charging", ["approve", "reuse", "idempotent", "keyed"])
+async def test_a_keyed_refund_is_asked_about_after_a_second_charge(charging, layout, engine, log):
+    options = {"idempotent": {"effect": "idempotent"}, "keyed": {"once_per": lambda order: order}}
+
+    @step(**options.get(charging, {}))
+    async def charge(order: str) -> None:
+        log.append("charge")
+
+    @step(once_per=lambda order: order)
+    async def refund(order: str) -> None:
+        log.append("refund")
+
+    @step(effect="read")
+    async def reserve() -> None:
+        raise OSError("The warehouse is down.")
+
+    async def reserve_or_refund(order):
+        try:
+            await reserve()
+        except OSError:
+            await refund(order)
+            raise
+
+    @workflow
+    async def order(ctx) -> None:
+        for stage in (charge, reserve_or_refund):
+            await (stage("A") if layout == "one branch" else ctx.map(stage, "A"))
+
+    run = await engine.resume(await engine.run(order()))
+    if charging != "idempotent":
+        await (engine.reuse if charging == "reuse" else engine.approve)(run.gates[0])
+        run = await engine.recover(run)
+    if charging != "reuse":
+        [gate] = run.gates
+        assert (gate.tool, gate.unchanged) == ("refund", False)
+        run = await engine.recover(run, approve=[gate])
+    assert (run.status, log) == ("failed", ["charge", "refund"] * (1 + (charging != "reuse")))
+
+
+async def test_a_keyed_step_in_a_finally_block_that_undid_nothing_runs_once(engine, send, log):
+    @step(once_per=lambda: "only")
+    async def notify() -> None:
+        log.append("refund bad")
+
+    @step(effect="read")
+    async def reserve() -> None:
+        if not log:
+            raise OSError("The warehouse is down.")
+
+    @workflow
+    async def order(ctx) -> None:
+        try:
+            await reserve()
+            await send("ship")
+        finally:
+            await notify()
+
+    run = await engine.resume(await engine.run(order()))
+    assert (run.status, log) == ("completed", ["refund bad", "ship"])
+
+
+@pytest.mark.parametrize("made_by", ["this line", "another line"])
+async def test_a_refund_undoes_a_key_whose_result_was_only_taken(
+    made_by, engine, send, ship_or_refund
+):
+    @step(once_per=lambda order: order)
+    async def charge(order: str, cents: int) -> None:
+        """The second call takes the result of the first."""
+
+    @workflow
+    async def order(ctx, cents: int, ships: bool) -> None:
+        await ctx.map(lambda name: charge(name, cents), ["bad"], key=lambda name: [name, cents])
+        if ships:
+            await ship_or_refund("bad")
+
+    run = await engine.run(order(1, False))
+    if made_by == "this line":
+        run = await engine.resume(run, args={"cents": 2, "ships": True})
+    else:
+        run = await engine.run(order(2, True))
+    [gate] = (await engine.resume(run, args={"cents": 3})).gates
+    assert gate.tool == "charge" and "refund bad" in gate.message

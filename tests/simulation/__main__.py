@@ -14,6 +14,7 @@ from tests.simulation.world import simulate
 parser = argparse.ArgumentParser(description="Check replay on generated programs and faults.")
 parser.add_argument("--seeds", type=int, default=1000)
 parser.add_argument("--first", type=int, default=0, help="with --seeds 1, shows a seed's violation")
+parser.add_argument("--focus", nargs="*", default=(), help="the only kinds of statement to use")
 options = parser.parse_args()
 
 ignore_litter()
@@ -21,7 +22,7 @@ counts, done, violations = Counter(), 0, 0
 with contextlib.suppress(KeyboardInterrupt):
     for seed in range(options.first, options.first + options.seeds):
         try:
-            counts += simulate(seed)
+            counts += simulate(seed, options.focus)
         except Violation as violation:
             violations += 1
             print(f"seed {seed}: {violation}", flush=True)

@@ -32,6 +32,8 @@ class Caller:
     """Named branches are strings. One that only has a position is an object equal to no other."""
     after: frozenset = frozenset()
     """The effects that truly precede it."""
+    spared: frozenset = frozenset()
+    """Those of them that an earlier fork made for the other items of its own fork."""
     seen: frozenset | None = None
     """The answers before it, and the reads that count for it. None if the order leaves doubt."""
     tool: str = ""
@@ -60,6 +62,11 @@ class Caller:
         """Whether no edit elsewhere can change its branch, or its count among identical calls."""
         named = len(self.items) == len(self.branch)
         return bool(self.identity) and named and not self.name.endswith("same")
+
+    @property
+    def undoes(self):
+        """The effects that it may undo."""
+        return self.after - self.spared if self.cleanup and self.kind in EFFECTS else frozenset()
 
     @property
     def request(self):

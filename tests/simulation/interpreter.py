@@ -26,6 +26,7 @@ class Strand:
     path: str = ""
     branch: tuple = ()
     after: frozenset = frozenset()
+    spared: frozenset = frozenset()
     value: str = ""
     reads: frozenset = frozenset()
     """Since its branch was forked, and in the branches that it joined."""
@@ -67,6 +68,7 @@ class Interpreter:
             "identity": identity,
             "branch": strand.branch,
             "after": strand.after,
+            "spared": strand.spared,
             "seen": strand.reads | strand.answers if strand.exact else None,
             "flaky": node.flaky,
             "handling": strand.handling,
@@ -168,7 +170,7 @@ class Interpreter:
         caller, _ = self.plan(node, strand, **fields)
         strand.exact = False
         if strand.handling:  # The agent has effects among its tools, whichever it goes on to call.
-            self.oracle.handle_with_an_effect()
+            self.oracle.handle_with_an_effect(caller)
 
         async def task():
             handle = await self.ctx.spawn(HELPER, caller.text)
@@ -288,6 +290,23 @@ class Interpreter:
         self.join(node, strand, [strands[n].value if n in strands else n for n in done])
 
     do_pipeline = do_map
+
+    async def do_stages(self, node, strand):
+        """One `map` for each body, all over the same items."""
+        made = {item: frozenset() for item in node.items}
+        for number, body in enumerate(node.bodies):
+            before = strand.after
+            with self.forks(strand) as fork:
+                names = {item: f"{node.id}{strand.path}:{item}" for item in node.items}
+                strands = {name: fork(item, f"{name}/{number}") for item, name in names.items()}
+                for item, name in names.items():
+                    strands[name].spared |= frozenset().union(*made.values()) - made[item]
+                await self.ctx.map(
+                    lambda name, body=body, strands=strands: self.run(body, strands[name]),
+                    strands,
+                    limit=node.limit,
+                )
+            made = {x: made[x] | strands[name].after - before for x, name in names.items()}
 
     async def do_listing(self, node, strand):
         """A read lists the items, and each new execution of it may list another one."""

@@ -9,11 +9,11 @@ from onceward.calls.effects import EffectCall
 from onceward.calls.once_per import KeyedCall
 from onceward.calls.plain_steps import PlainStep
 from onceward.execution.live import LiveExecution
-from onceward.execution.preview import CleanupCheck
+from onceward.execution.preview import CleanupCheck, DryRun
 from onceward.journal.gates import Gates
 from onceward.records import Earlier, Usage
 from onceward.replay import matching
-from onceward.replay.branches import Branch
+from onceward.replay.branches import Branch, Forked
 from onceward.replay.executions import Executions
 from onceward.replay.index import ReplayIndex
 from onceward.replay.replayer import Replayer
@@ -309,3 +309,30 @@ def only_an_ended_runs_cleanup_undoes_anything(monkeypatch):
         return False
 
     monkeypatch.setattr(CleanupCheck, "misses_a_cleanup", never)
+
+
+@mutant("stale", focus="saga once")
+def cleanup_spares_its_own_item_in_an_earlier_fork(monkeypatch):
+    take = Forked.take_earlier
+    monkeypatch.setattr(Forked, "take_earlier", lambda forked, item: take(forked, "no item"))
+
+
+@mutant("needless gate", "paid again", focus="saga once")
+def cleanup_undoes_every_item_of_an_earlier_fork(monkeypatch):
+    begin = Forked.__init__
+    monkeypatch.setattr(Forked, "__init__", lambda forked, parent, _: begin(forked, parent, ()))
+
+
+@mutant("skipped", focus="saga keyed")
+def a_keyed_cleanup_stands_for_a_second_one(monkeypatch):
+    monkeypatch.setattr(KeyedCall, "_if_cleanup_is_owed", lambda *_: None)
+
+
+@mutant("stale", focus="compensate gather workflow idempotent read")
+def a_restoring_effect_spares_what_followed_the_cleanup(monkeypatch):
+    monkeypatch.setattr(ReplayIndex, "_after_a_cleanup", [])
+
+
+@mutant("replayed differently", focus="finally race ask once")
+def a_dry_run_replays_no_cancel(monkeypatch):
+    monkeypatch.setattr(DryRun, "cancel_body", lambda _: None)

@@ -44,6 +44,7 @@ class Oracle:
         self._homes = {}
         self._live_effects = {}
         """By run and identity, the effects that were called and got no earlier run's result."""
+        self._spared_by_handlers = set()
         self._first_handling = math.inf
         """The first run that called an effect while an exception was under way."""
 
@@ -102,9 +103,10 @@ class Oracle:
         if caller.kind in EFFECTS:
             self._live_effects[self.run, caller.identity] = caller
             if caller.handling:
-                self.handle_with_an_effect()
+                self.handle_with_an_effect(caller)
 
-    def handle_with_an_effect(self):
+    def handle_with_an_effect(self, caller):
+        self._spared_by_handlers.add(caller.spared)
         self._first_handling = min(self._first_handling, self.run)
 
     def start(self, current, caller):
@@ -161,7 +163,8 @@ class Oracle:
         return None
 
     def _may_be_void(self, caller, execution):
-        if caller.kind in EFFECTS and self._first_handling < self._may_have_retried:
+        may_be_undone = self._first_handling < self._may_have_retried
+        if caller.kind in EFFECTS and may_be_undone and not self._is_spared(execution):
             return True
         return any(
             run > execution.run
@@ -169,6 +172,10 @@ class Oracle:
             and (other.may_be_related_to(caller) or caller.handling)
             for (run, identity), other in self._live_effects.items()
         )
+
+    def _is_spared(self, execution):
+        """Whether all that was called under an exception was for other items of a later fork."""
+        return all(execution.stamp in spared for spared in self._spared_by_handlers)
 
     def _add(self, caller):
         stamp = f"x{len(self.executions)}#"
@@ -203,9 +210,8 @@ class Oracle:
             if caller.cleanup and caller.kind in EFFECTS:
                 self.fail("skipped", f"the run ended before its cleanup {caller.text}")
         for other in self.executions.values() if status == "completed" else ():
-            undoes = other.caller.cleanup and other.caller.kind in EFFECTS
-            if undoes and other.caller.text not in current.callers:
-                for stamp in sorted(other.caller.after & current.received):
+            if other.caller.text not in current.callers:
+                for stamp in sorted(other.caller.undoes & current.received):
                     if self._can_be_undone(self.executions[stamp]):
                         self.fail("stale", f"the run relied on {stamp}, which {other.stamp} undid")
 
@@ -236,6 +242,8 @@ class Oracle:
         if caller.kind == "keyed":
             if execution.caller.name != caller.name:
                 self.fail("misplaced", f"{caller.text} got the result of {execution.caller.text}")
+            if not execution.kept and (repeat := self._done_again(execution, caller)):
+                self.fail("skipped", f"{caller.text} got {stamp}, which came before {repeat}")
             return
         if (execution.caller.kind, execution.caller.text) != (caller.kind, caller.text):
             self.fail("misplaced", f"{caller.text} got the result of {execution.caller.text}")
@@ -257,6 +265,15 @@ class Oracle:
         if why:
             self.fail("stale", f"{caller.text} got {stamp}, although {why}")
 
+    def _done_again(self, cleanup, caller):
+        """An effect before `caller` that does again what `cleanup` undid."""
+        undone = (self.executions[stamp] for stamp in cleanup.caller.undoes)
+        names = {other.caller.name for other in undone if self._can_be_undone(other)}
+        for other in map(self.executions.get, sorted(caller.after - caller.spared)):
+            if other.caller.name in names and other.run > cleanup.run and not other.vouched:
+                return other.stamp
+        return None
+
     def _outdated(self, caller, execution):
         if caller.kind in ("read", "constant") and execution.run < self.rechecked:
             return "reads were rechecked"
@@ -275,8 +292,7 @@ class Oracle:
         if execution.run >= self.retried or not self._can_be_undone(execution):
             return None
         for other in self.executions.values():
-            undoes = other.caller.cleanup and other.caller.kind in EFFECTS
-            if undoes and other.run < self.retried and execution.stamp in other.caller.after:
+            if other.run < self.retried and execution.stamp in other.caller.undoes:
                 return other
         return None
 
@@ -314,9 +330,6 @@ class Oracle:
             return True
         restored = max(restoring.restores, key=lambda other: other.started)
         return any(
-            other.caller.cleanup
-            and other.caller.kind in EFFECTS
-            and restored.stamp in other.caller.after
-            and other.started < execution.finished
+            restored.stamp in other.caller.undoes and other.started < execution.finished
             for other in self.executions.values()
         )

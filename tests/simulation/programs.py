@@ -41,6 +41,8 @@ MANY_BODIES = (
 )
 SEQUENTIAL = ("loop", "map", "listing", "listing", "workflow", "pipeline", "parallel")
 SAGAS = ("try", "finally", "compensate", "finally", "compensate", "map", "workflow")
+STAGED = ("stages", "saga", "compensate", "finally", "once", "keyed", "idempotent", "read")
+"""A focus. Its first two shapes are in no other, since one more shape would change every seed."""
 TOOLS = ("read", "idempotent", "once", "approved")
 
 
@@ -120,6 +122,8 @@ class Author:
         if depth == 0 or not self.shapes or random.random() < 0.45:
             return self.leaf()
         kind = random.choice(self.shapes)
+        if kind == "saga":
+            return self.saga()
         count = 1 if kind in ONE_BODY else random.choice([2, 2, 3])
         return Node(
             kind,
@@ -130,6 +134,12 @@ class Author:
             limit=random.choice([None, None, 1, 2]),
             seconds=random.choice([0.05, 0.2, 0.5, 2000]),
         )
+
+    def saga(self):
+        """Effects in one stage, and a failure that is cleaned up after in the next."""
+        attempt = Node("read", next(self.ids), flaky=True)
+        undoing = Node("compensate", next(self.ids), [[attempt], [self.leaf()]])
+        return Node("stages", next(self.ids), [[self.leaf()], [undoing]], items=[0, 1, 2])
 
     def leaf(self):
         random = self.random

@@ -9,6 +9,7 @@ import pytest
 from onceward.stores import store_from
 from tests.simulation.facts import Violation
 from tests.simulation.mutants import MUTANTS
+from tests.simulation.programs import STAGED
 from tests.simulation.world import World, simulate
 
 # Generated programs drop coroutines, as a cancelled workflow does.
@@ -35,6 +36,10 @@ def test_no_seed_breaks_a_rule():
 @pytest.mark.parametrize("seed", [11159, 11584, 17752, 17958, 18561, 19958])
 def test_a_seed_that_has_shown_a_fault_breaks_no_rule(seed):
     assert simulate(seed)["needless gate"] == 0
+
+
+def test_no_seed_breaks_a_rule_in_stages_over_the_same_items():
+    assert sum((simulate(seed, STAGED) for seed in range(20)), Counter())["needless gate"] == 0
 
 
 def test_a_seed_goes_the_same_way_every_time():

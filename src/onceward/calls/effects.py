@@ -121,10 +121,17 @@ class EffectCall(Unrepeatable):
             return True
         index = self.site.execution.index
         # What followed a failure may have undone earlier work, also outside an `except` block.
-        retried = intent.after_failure and intent.run.created_at < index.run.retry_from
+        retried = self.followed_a_failure(intent) and intent.run.created_at < index.run.retry_from
         suspect = intent.delegated and self.effect == "once"
         suspect |= retried and intent.name != self.name
         return suspect and index.executions.is_unaccounted(intent) and not self.once_key
+
+    def followed_a_failure(self, intent: IndexedIntent) -> bool:
+        """Whether it came after a failure and an effect, but in no `except` or `finally` block."""
+        index = self.site.execution.index
+        if intent.run.format == 1 and intent.record and intent.key not in index.cleanups:
+            return index.format_1_failures.precede(intent.record)
+        return intent.after_failure
 
     def stray_tools(self) -> list[str]:
         if self.effect != "once":

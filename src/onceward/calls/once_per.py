@@ -30,6 +30,7 @@ class KeyedCall:
         assert call.function
         self._call, self._context, self._key_of = call, context, key_of
         self._function = call.function
+        self._is_owed = False
 
     @retry_conflicts
     async def perform(self) -> Any:
@@ -39,8 +40,9 @@ class KeyedCall:
             key, row = await self._settled_row()
             earlier = await self._execution_in(row) if row else None
             if row and earlier and earlier.record and row.state == "returned" and row.key == key:
-                earlier = self._if_undone(earlier) or earlier
-                if not call.undone_by:
+                asked = self._if_undone(earlier) or self._if_cleanup_is_owed(earlier)
+                earlier = asked or earlier
+                if not (asked or call.undone_by):
                     call.take_result(context, earlier)
                     context.record.intent = call.doubt.seq if call.doubt else 0
                     return context.record.value
@@ -58,13 +60,30 @@ class KeyedCall:
 
         A person then decides, since its result may no longer be true.
         """
-        call, executions = self._call, self._context.index.executions
+        call, index = self._call, self._context.index
+        executions = index.executions
         own = executions.by_idempotency_key.get(earlier.idempotency_key)
         if own:
             call.undone_by = call.undoing_of(own) if executions.is_open(own) else None
-        elif earlier.run_id == self._context.run.id:
-            call.undone_by = None
+        elif earlier.record and index.cleanups:
+            taken = index.sharing(earlier.record.token)
+            call.undone_by = index.undone_by(taken[0]) if taken else None
         return own if call.undone_by else None
+
+    def _if_cleanup_is_owed(self, earlier: IndexedIntent) -> IndexedIntent | None:
+        """This line's execution of the key, if it was a cleanup that an effect has overtaken.
+
+        After a second charge, the first refund does not stand for a second one. The key forbids
+        running it again unasked, so a person decides.
+        """
+        index = self._context.index
+        own = index.executions.by_idempotency_key.get(earlier.idempotency_key)
+        if not (own and own.last_taken and own.last_taken.void and index.executions.is_open(own)):
+            return None
+        effects = (x for x in index.records.values() if x.effect in ("once", "idempotent"))
+        cleaned_up = own.key in index.cleanups and any(x.seq < own.seq for x in effects)
+        self._is_owed = cleaned_up or own.after_failure
+        return own if self._is_owed else None
 
     async def _settled_row(self) -> tuple[str, KeyedEffect | None]:
         """The key of this function's row, and the row that bears on the call.
@@ -114,7 +133,11 @@ class KeyedCall:
         elif row.state == "started" and "data" not in shown.differs:
             gate, call.intent_key = call.doubt_gate(shown), earlier.idempotency_key
         else:
-            gate = call.repeat_gate(shown, f"under the same key, in run {row.run_id}")
+            where = f"under the same key, in run {row.run_id}"
+            if self._is_owed:
+                where += ", but after a failure and before effects that have run since"
+                shown = replace(shown, differs=[*shown.differs, "undone"])
+            gate = call.repeat_gate(shown, where)
         # A decision is about one state of the row.
         return await call.pass_gate(
             context, replace(gate, id=identifier(gate.id, row.rev)), earlier

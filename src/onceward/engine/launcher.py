@@ -23,6 +23,7 @@ from onceward.engine.runtime import Runtime, why_not_taken
 from onceward.engine.snapshots import Known, LineSnapshot, snapshot_of
 from onceward.engine.versions import version_of
 from onceward.errors import OncewardError, clamp
+from onceward.execution.format1_cleanups import Format1Cleanups, began_in_format_1
 from onceward.execution.keeping import Keeping
 from onceward.execution.preview import CleanupCheck, DryRun
 from onceward.journal.gates import Gates, decide, gate_of, stored_by
@@ -200,6 +201,7 @@ class Launcher:
                     return task
                 raise _claimed(source)
             program = revision.program or self.runtime.programs.require(source)
+            stored = len(snapshot.entries)
             run = await self._successor(source, snapshot, program, revision)
             if source.status == "running":  # Its process died before storing what it had spent.
                 source.usage, source.saved = _spent(ReplayIndex(list(snapshot.entries), source))
@@ -208,10 +210,11 @@ class Launcher:
             if revision.keep:
                 keeping = self._dry_run(Keeping, run, program, snapshot.copy(), revision)
                 await keeping.preview(source.id)
-                snapshot.entries.extend(opening := keeping.entries())
-                writes.append(Append(line, opening))
+                snapshot.entries.extend(keeping.entries())
                 if stopped:
                     writes += await self._stop_again(source, run, keeping)
+            if opening := snapshot.entries[stored:]:
+                writes.append(Append(line, opening))
             known = with_labels_checked(snapshot.known_to(run), revision)
             writes += supersede(source, run, known.gates)
             lease = await self.acquire(seen, run, lambda: [*writes, *run.put("arguments")])
@@ -252,9 +255,13 @@ class Launcher:
     ) -> RunRow:
         """If an edit may avoid a failure that was cleaned up after, the run is a retry.
 
-        What that cleanup undid is then not reused, although `source` has not ended.
+        What that cleanup undid is then not reused, although `source` has not ended. Cleanups that
+        format 1 did not mark are added to the entries of `line`.
         """
         run = successor(self.runtime, source, program, asked)
+        if began_in_format_1(line.entries):
+            finder = self._dry_run(Format1Cleanups, source, program, line.copy(), Revision())
+            line.entries.extend(await finder.entries())
         if run.retry_from < run.created_at and any(x.kind == "cleanup" for x in line.entries):
             check = self._dry_run(CleanupCheck, run, program, line.copy(), asked)
             if await check.misses_a_cleanup():

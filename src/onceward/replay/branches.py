@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from onceward.errors import OncewardError
@@ -22,7 +22,7 @@ class Branch:
 
     __slots__ = (
         *("counts", "effects", "expiry", "failures", "history", "inherited"),
-        *("joined", "joined_before", "listed", "parent", "path", "reads", "records"),
+        *("forked", "forks", "item", "parent", "path", "reads", "records"),
         *("slots", "waiting"),
     )
 
@@ -40,11 +40,11 @@ class Branch:
         """Its places under the `limit` of each fork around it, the outermost first."""
         self.records: list[int] = []
         """The positions of the effects that it has received itself."""
-        self.joined: list[int] = []
-        """The same for the branches that it has joined."""
-        self.joined_before = len(parent.joined) if parent else 0
-        self.listed = 0
-        """How many of `joined` the journal's cleanups have listed."""
+        self.forks: list[dict[str, list[int]]] = []
+        """The same for each fork that it has joined, by item, until a cleanup lists them."""
+        self.forked: Forked | None = None
+        self.item = ""
+        """Its name in its fork, unless that is only a position."""
         self.counts: dict[str, int] = {}
         self.waiting = 0
         self.expiry: tuple[int, int] | None = None
@@ -82,15 +82,40 @@ class Branch:
         self.effects = (self.effects + child.effects - effects) & MASK
         self.reads = (self.reads + child.reads) & MASK
         self.failures += child.failures - failures
-        self.joined += child.records + child.joined
+
+    def effects_received(self) -> list[int]:
+        """Its `records`, with those of the branches that it has joined."""
+        return [*self.records, *(x for fork in self.forks for xs in fork.values() for x in xs)]
 
     def take_earlier_forks(self) -> list[int]:
         """The effects in forks that ended before those around it began. Each is given once."""
-        found, branch = [], self
-        while parent := branch.parent:
-            found += parent.joined[parent.listed : branch.joined_before]
-            parent.listed, branch = max(parent.listed, branch.joined_before), parent
+        found: list[int] = []
+        branch: Branch | None = self
+        while branch:
+            found += branch.forked.take_earlier(branch.item) if branch.forked else ()
+            branch = branch.parent
         return found
+
+
+class Forked:
+    """What the branches of one fork know of the forks that their parent joined before it."""
+
+    def __init__(self, parent: Branch, items: Iterable[str]) -> None:
+        self._forks, self._count = parent.forks, len(parent.forks)
+        self._items = items
+        self._spared: list[dict[str, list[int]]] | None = None
+
+    def take_earlier(self, item: str) -> list[int]:
+        """The effects that a cleanup in the branch of `item` may undo.
+
+        A fork declares its items independent, so what was done for one of the others is spared.
+        """
+        found: list[int] = []
+        if self._spared is None:
+            items, earlier = set(self._items), [*filter(None, self._forks[: self._count])]
+            found += (x for fork in earlier for name in fork.keys() - items for x in fork.pop(name))
+            self._spared = [*filter(None, earlier)]
+        return sorted(found + [x for fork in self._spared for x in fork.pop(item, ())])
 
 
 def branch_of(key: str) -> str:

@@ -26,6 +26,7 @@ from onceward.journal.runs import RunRow
 from onceward.records import Usage
 from onceward.replay.branches import branch_of, lineage
 from onceward.replay.executions import Executions
+from onceward.replay.format1 import Format1Failures
 from onceward.stores.protocol import GAP, Entry
 
 STEP_EFFECTS = ("read", "idempotent", "once")
@@ -252,12 +253,37 @@ class ReplayIndex:
 
     def undone_by(self, record: IndexedRecord) -> Cleanup | None:
         """A cleanup that may have undone it: any later one, except in its own fork's siblings."""
-        if not self.cleanups or record.error or record.key in self.cleanups:
+        if not self.cleanups or record.error:
             return None
+        sharing = self.sharing(record.token)
+        records = sharing if sharing and sharing[0].seq <= record.seq else [record]
+        if records[0].key in self.cleanups:
+            return None
+        return next(filter(None, map(self._cleanup_after, records)), None)
+
+    def sharing(self, token: int) -> Sequence[IndexedRecord]:
+        """The records that took one `once` result, since it was made or a person chose it."""
+        return self._by_token.get(token, ())
+
+    @cached_property
+    def _by_token(self) -> dict[int, list[IndexedRecord]]:
+        found: dict[int, list[IndexedRecord]] = {}
+        for record in self.records.values():
+            if record.effect == "once" and not record.error:
+                if record.intent or record.gate:
+                    found.pop(record.token, None)
+                found.setdefault(record.token, []).append(record)
+        return found
+
+    def _cleanup_after(self, record: IndexedRecord) -> Cleanup | None:
         path, (at, within) = branch_of(record.key), self._last_cleanups
         related = [within.get(path), *map(at.get, lineage(path))]
         later = (x for x in related if x and x.before > record.seq)
         return next(later, self._undone_elsewhere.get(record.seq))
+
+    @cached_property
+    def format_1_failures(self) -> Format1Failures:
+        return Format1Failures(self.records.values())
 
     @cached_property
     def _last_cleanups(self) -> tuple[dict[str, Cleanup], dict[str, Cleanup]]:
@@ -271,27 +297,27 @@ class ReplayIndex:
     def overtake(self, path: str, restored: IndexedRecord | None = None) -> list[int]:
         """Void the unused step records in a branch, and in the branches around and inside it.
 
-        An effect that only puts back what `restored` did voids only the cleanups, and the steps
-        that ran after one of them, since those saw the world without it.
+        The cleanups that may have undone them are voided too, wherever they are. An effect that
+        only puts back what `restored` did spares all else, but for the steps that ran after such a
+        cleanup, since those saw the world without it.
         """
         if not self.earlier:
             return []
-        if restored:
-            anywhere = restored.seq in self._undone_elsewhere
+        overtaken = [] if restored else self._remove_from_tree(path)
+        done_again = [restored] if restored else overtaken
+        anywhere = any(record.seq in self._undone_elsewhere for record in done_again)
+        if restored or anywhere:
             related = [k for k in self.cleanups if anywhere or _are_related(path, branch_of(k))]
-            overtaken = [record for key in related for record in self.earlier.get(key, ())]
-            undone_at = [x for key in related if (x := self.cleanups[key].before) > restored.seq]
-            if undone_at:
-                first, later = min(undone_at), self._after_a_cleanup
-                overtaken += [
-                    x for x in later if x.seq > first and _are_related(path, branch_of(x.key))
-                ]
-        else:
-            overtaken = self._remove_from_tree(path)
-        overtaken = [record for record in overtaken if not (record.taken or record.void)]
-        for record in overtaken:
+            overtaken += [record for key in related for record in self.earlier.get(key, ())]
+        if restored:
+            undone_at = (self.cleanups[key].before for key in related)
+            first = min((seq for seq in undone_at if seq > restored.seq), default=self.last)
+            later = (record for record in self._after_a_cleanup if record.seq > first)
+            overtaken += [record for record in later if _are_related(path, branch_of(record.key))]
+        fresh = {record.seq: record for record in overtaken if not (record.taken or record.void)}
+        for record in fresh.values():
             record.void = True
-        return [record.seq for record in overtaken]
+        return [*fresh]
 
     @cached_property
     def _after_a_cleanup(self) -> list[IndexedRecord]:

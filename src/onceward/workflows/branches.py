@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from onceward.errors import OncewardError
 from onceward.execution.context import Call, CallContext
 from onceward.jsontext import dumps
-from onceward.replay.branches import Branch
+from onceward.replay.branches import Branch, Forked
 from onceward.replay.calls import CALL_SITE, here
 from onceward.replay.limits import Limit, Slot
 from onceward.values.keys import describe, digest
@@ -52,7 +52,7 @@ async def run_branches(
     """Run `start(i)` in a branch per name. All finish before the first failure is raised."""
     if limit is not None and limit < 1:
         raise OncewardError("workflow.invalid", f"limit must be at least 1, not {limit}.")
-    fork = _Fork(names, start, limit or MAX_OPEN_BRANCHES, titles)
+    fork = _Fork(names, start, limit or MAX_OPEN_BRANCHES, titles, positional)
     if positional:
         here().execution.positional.update(fork.paths)
     await fork.run()
@@ -84,7 +84,12 @@ class _EarlyStart(Call):
 
 class _Fork:
     def __init__(
-        self, names: Sequence[str], start: Callable[[int], Any], width: int, titles: Sequence[str]
+        self,
+        names: Sequence[str],
+        start: Callable[[int], Any],
+        width: int,
+        titles: Sequence[str],
+        positional: bool,
     ) -> None:
         self._titles, self._number = titles, here().branch.occurrence("fork")
         self._site, self._start, self._width = here(), start, width
@@ -92,6 +97,10 @@ class _Fork:
         # Every branch starts from `_origin`. What they receive reaches the parent at the join.
         self._origin = Branch("", self._site.branch)
         self._gained = Branch("", self._site.branch)
+        self._items = () if positional else names
+        self._forked = Forked(self._site.branch, self._items)
+        self._effects: dict[str, list[int]] = {}
+        """By item, the positions of the effects in the branches that have ended."""
         self._variables = self._site.execution.loop.variables_for_task()
         self._unstarted = dict.fromkeys(range(len(names)))
         self._in_turn, self._out_of_turn = iter(range(len(names))), iter(range(len(names)))
@@ -122,6 +131,8 @@ class _Fork:
             raise
         finally:
             self._site.branch.join(self._gained)
+            if self._effects:
+                self._site.branch.forks.append(self._effects)
 
     async def _cancel(self) -> None:
         """Cancel the branches, and let their cleanup finish."""
@@ -164,6 +175,7 @@ class _Fork:
             return
         del self._unstarted[index]
         branch = Branch(self.paths[index], self._origin)
+        branch.forked, branch.item = self._forked, self._items[index] if self._items else ""
         if self._limit:
             branch.slots += (Slot(self._limit),)
         work = self._run_branch(index, branch)
@@ -185,6 +197,8 @@ class _Fork:
     def _end(self, branch: Branch, task: asyncio.Task[None]) -> None:
         del self._running[task]
         self._gained.join(branch)
+        if effects := branch.effects_received():
+            self._effects.setdefault(branch.item, []).extend(effects)
         self._site.execution.close_branch(branch.path)
         if self._limit:
             branch.slots[-1].end()

@@ -19,7 +19,7 @@ const DIFFERENCES = {
   data: "the data that its function holds",
   code: "its code",
   history: "what came before it",
-  undone: "a cleanup may have undone it",
+  undone: "a later effect may have undone it",
 };
 export const DONE = { approve: "Approved", deny: "Denied", answer: "Answered", reuse: "Reused" };
 /** By gate, what was last sent from here. The run may yet refuse it, and open the gate again. */
