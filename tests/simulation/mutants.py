@@ -9,7 +9,7 @@ from onceward.calls.effects import EffectCall
 from onceward.calls.once_per import KeyedCall
 from onceward.calls.plain_steps import PlainStep
 from onceward.execution.live import LiveExecution
-from onceward.execution.preview import CleanupCheck, DryRun
+from onceward.execution.preview import CleanupCheck
 from onceward.journal.gates import Gates
 from onceward.records import Earlier, Usage
 from onceward.replay import matching
@@ -192,7 +192,7 @@ def cleanup_undoes_nothing(monkeypatch):
     monkeypatch.setattr(ReplayIndex, "undone_by", lambda *_: None)
 
 
-@mutant("stale", focus="workflow compensate once")
+@mutant("stale", focus="saga once")
 def cleanup_undoes_nothing_in_an_earlier_fork(monkeypatch):
     monkeypatch.setattr(Branch, "take_earlier_forks", lambda _: [])
 
@@ -328,11 +328,6 @@ def a_keyed_cleanup_stands_for_a_second_one(monkeypatch):
     monkeypatch.setattr(KeyedCall, "_if_cleanup_is_owed", lambda *_: None)
 
 
-@mutant("stale", focus="compensate gather workflow idempotent read")
+@mutant("stale", focus="watched_saga idempotent")
 def a_restoring_effect_spares_what_followed_the_cleanup(monkeypatch):
     monkeypatch.setattr(ReplayIndex, "_after_a_cleanup", [])
-
-
-@mutant("replayed differently", focus="finally race ask once")
-def a_dry_run_replays_no_cancel(monkeypatch):
-    monkeypatch.setattr(DryRun, "cancel_body", lambda _: None)

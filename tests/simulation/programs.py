@@ -41,8 +41,9 @@ MANY_BODIES = (
 )
 SEQUENTIAL = ("loop", "map", "listing", "listing", "workflow", "pipeline", "parallel")
 SAGAS = ("try", "finally", "compensate", "finally", "compensate", "map", "workflow")
-STAGED = ("stages", "saga", "compensate", "finally", "once", "keyed", "idempotent", "read")
-"""A focus. Its first two shapes are in no other, since one more shape would change every seed."""
+BY_FOCUS_ONLY = ("stages", "saga", "watched_saga")
+"""One more shape among the usual ones would change the program of every seed."""
+STAGED = (*BY_FOCUS_ONLY, "compensate", "finally", "once", "keyed", "idempotent", "read")
 TOOLS = ("read", "idempotent", "once", "approved")
 
 
@@ -122,8 +123,8 @@ class Author:
         if depth == 0 or not self.shapes or random.random() < 0.45:
             return self.leaf()
         kind = random.choice(self.shapes)
-        if kind == "saga":
-            return self.saga()
+        if kind in ("saga", "watched_saga"):
+            return self.saga(kind)
         count = 1 if kind in ONE_BODY else random.choice([2, 2, 3])
         return Node(
             kind,
@@ -135,11 +136,14 @@ class Author:
             seconds=random.choice([0.05, 0.2, 0.5, 2000]),
         )
 
-    def saga(self):
-        """Effects in one stage, and a failure that is cleaned up after in the next."""
+    def saga(self, kind):
+        """An effect, and then a failure that is cleaned up after: in stages, or beside a read."""
         attempt = Node("read", next(self.ids), flaky=True)
         undoing = Node("compensate", next(self.ids), [[attempt], [self.leaf()]])
-        return Node("stages", next(self.ids), [[self.leaf()], [undoing]], items=[0, 1, 2])
+        if kind == "saga":
+            return Node("stages", next(self.ids), [[self.leaf()], [undoing]], items=[0, 1, 2])
+        watching = Node("gather", next(self.ids), [[undoing], [Node("read", next(self.ids))]])
+        return Node("workflow", next(self.ids), [[self.leaf(), watching]])
 
     def leaf(self):
         random = self.random
