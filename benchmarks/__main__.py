@@ -1,8 +1,7 @@
 """Measure Onceward beside its peers, and print the ratios and the targets as Markdown.
 
-Each figure comes from a fresh process and an empty store. A run with no options that narrow it
-also redraws docs/images/speed.svg. The exit status is 1 if a measurement failed; a missed target
-is only reported.
+Each figure comes from a fresh process and an empty store. The exit status is 1 if a measurement
+failed; a missed target is only reported.
 """
 
 import argparse
@@ -17,8 +16,6 @@ import psutil
 from benchmarks import harness
 from benchmarks.speed import chart, conditions, report
 from benchmarks.speed.plan import NAMES, STORES, SYNCS, WORKLOADS, jobs
-
-CHART = harness.ROOT / "docs" / "images" / "speed.svg"
 
 
 def parse(argv):
@@ -47,9 +44,6 @@ def parse(argv):
         parser.error("none of these workloads is measured on these stores with this sync")
     if not 1 <= options.nights <= 100:
         parser.error("--nights is from 1 to 100, since each changes another 1% of the documents")
-    narrowing = ("workloads", "stores", "subjects", "sync", "repeats", "scale", "report")
-    if all(getattr(options, name) == parser.get_default(name) for name in narrowing):
-        options.chart = options.chart or CHART
     return options
 
 
