@@ -27,6 +27,17 @@ class Fact(Call):
         return self._read(context)
 
 
+class Now(Fact):
+    """The time. A resume goes on with the same job, but each tick of a schedule has its own."""
+
+    def __init__(self) -> None:
+        super().__init__("now", lambda context: context.clock.now())
+
+    def outdates(self, record: IndexedRecord) -> str:
+        is_old = record.run.created_at < self.site.execution.run.tick_at
+        return "each tick reads the clock" if is_old else super().outdates(record)
+
+
 class Draw(Fact):
     """A random value. With a key it is the same wherever that key recurs."""
 

@@ -16,6 +16,7 @@ from onceward.journal.entries import IndexedRecord, Record, Timer
 from onceward.journal.signals import SIGNAL, StoredSignal, check_name, next_unread
 from onceward.journal.writer import unless_conflict
 from onceward.replay.branches import branch_of
+from onceward.replay.calls import here
 from onceward.replay.signals import signal_in
 from onceward.stores.protocol import Remove
 from onceward.values.codecs import Codec, patched, summarise
@@ -45,20 +46,33 @@ class Receive(Call):
         self._taken: StoredSignal | None = None
         self._last_seen: StoredSignal | None = None
         self._refusal = ""
+        self._only_looks = False
 
     async def run(self) -> Any:
+        site = here()
+        awaited = site.execution.signals.awaited[site.branch.path]
+        awaited[self._signal_name] += 1
         try:
             return await super().run()
         except asyncio.CancelledError:
             if self._taken:
                 self.site.execution.signals.take_back(self._taken)
             raise
+        finally:
+            awaited[self._signal_name] -= 1
 
     def outdates(self, record: IndexedRecord) -> str:
-        if not record.error or self.site.execution.has_version_of(record.run):
+        if not record.error:
             return ""
-        before, now = record.arguments["timeout"], self._timeout
-        return "it waits longer" if before is not None and (now is None or now > before) else ""
+        execution, before, now = self.site.execution, record.arguments["timeout"], self._timeout
+        is_longer = before is not None and (now is None or now > before)
+        if is_longer and not execution.has_version_of(record.run):
+            return "it waits longer"
+        if execution.signals.needs_recheck(self._signal_name, record):
+            # The time has been served, unless that was in an earlier tick of a schedule.
+            self._only_looks = record.run.created_at >= execution.run.tick_at
+            return "signals are being rechecked"
+        return ""
 
     def restarts(self, record: IndexedRecord) -> bool:
         if record.error or self.future.done():
@@ -101,6 +115,8 @@ class Receive(Call):
         """The time counts from when the wait first began, through parks and crashes."""
         if self._timeout is None:
             return None
+        if self._only_looks:
+            return context.clock.now()
         timer, begin = context.index.timers.get(self.key, (None, None))
         if not (timer and begin and begin.created_at >= context.run.retry_from):
             timer = Timer(self.key, self.history, context.clock.now(), self._timeout, "set")

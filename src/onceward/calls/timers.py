@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from onceward.execution.context import Call, CallContext
 from onceward.journal.entries import IndexedRecord, Record, Timer
+from onceward.journal.signals import SIGNAL, next_unread
 from onceward.journal.writer import Item
 from onceward.replay.calls import CALL_SITE, TIMEOUTS, ReplayedCall, Timeout
 from onceward.replay.loop import Alarm
@@ -24,6 +25,8 @@ class TimerCall(Call, Timeout):
         self.arguments = {"seconds": delay}
         self.started = 0.0
         self._covered: list[ReplayedCall] = []
+        self._only_for: set[str] = set()
+        """If set, it runs again only if a signal with one of these names is unread."""
 
     def outdates(self, record: IndexedRecord) -> str:
         if self.name != "timeout":
@@ -44,19 +47,36 @@ class TimerCall(Call, Timeout):
         return [call.key for call in self._covered if not call.future.done()]
 
     def restarts(self, record: IndexedRecord) -> bool:
-        """Whether an earlier run's expiry would cut short a call that never had its chance."""
-        if not self._covered or self.future.done():
+        """Whether an earlier run's expiry would cut short a call that must have its chance."""
+        if self.future.done() or self.key in self.site.execution.index.own:
             return False
+        if why := self._why_revised(record) or self._why_rechecked(record):
+            self.previous, self.why = record, why
+        return bool(why)
+
+    def _why_revised(self, record: IndexedRecord) -> str:
+        if set(self._waiting()).issubset(record.value or ()):
+            return ""
         execution = self.site.execution
         run = execution.run
         revised_at = max([run.recheck_from, *run.redo_from.values()])
         revised = not execution.has_version_of(record.run) or record.run.created_at < revised_at
-        if not revised or self.key in execution.index.own:
-            return False
-        if set(self._waiting()).issubset(record.value or ()):
-            return False
-        self.previous, self.why = record, "what it waits for changed"
-        return True
+        return "what it waits for changed" if revised else ""
+
+    def _why_rechecked(self, record: IndexedRecord) -> str:
+        """A recheck repeats a read that this cut short, and a receive that lost a race with it."""
+        execution = self.site.execution
+        if not execution.index.is_unchecked(record):
+            return ""
+        cut = [call for call in self._covered if not call.future.done()]
+        if any(call.effect == "read" for call in cut):
+            return "reads are being rechecked"
+        names = {call.arguments["signal"] for call in cut if call.kind == SIGNAL}
+        names.update(+execution.signals.awaited[self.site.branch.path])
+        names = {name for name in names if execution.signals.needs_recheck(name, record)}
+        if record.run.created_at >= execution.run.tick_at:
+            self._only_for = names
+        return "signals are being rechecked" if names else ""
 
     def token(self, record: Record) -> int:
         return 0
@@ -72,6 +92,10 @@ class TimerCall(Call, Timeout):
 
     async def perform(self, context: CallContext) -> list[str] | None:
         """Its value is the keys of the calls that it cuts short."""
+        line = context.run.line
+        unread = [await context.read(next_unread, line, name, None) for name in self._only_for]
+        if unread and not any(unread):
+            return self._waiting() or None
         self._inherit(context)
         entry = self._record_state(context, "set")
         try:

@@ -205,7 +205,7 @@ def _needed(journal: Sequence[Entry], survivors: set[str], live: bool) -> set[in
             # Each of these is why a later gate id or idempotency key differs from a used one.
             undone = item.effect == "idempotent" and entry.seq in void
             stays = stays or bool(item.intent or item.gate or undone)
-            stays = stays or item.kind == SIGNAL  # a later run may yet receive it
+            stays = stays or (item.kind == SIGNAL and not item.error)  # it may yet be received
             stays = stays or sets_working(item)  # a later spawn's repeat check follows it
         if stays:
             keep.update(range(first, entry.seq + 1))  # with its chunks

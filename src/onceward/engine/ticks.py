@@ -58,7 +58,7 @@ async def tick(launcher: Launcher, schedule: ScheduleRow, due: Tick) -> RunRow:
         return last
     source = last if last and schedule.refresh and _is_same_job(last, schedule.template) else None
     run = _run_from(schedule.template, source, runtime.clock.now())
-    schedule.line = run.line
+    schedule.line, run.budget_from = run.line, run.created_at if schedule.refresh else 0.0
     _note(schedule, replace(due, run_id=run.id))
     writes = [schedule.put(), *run.put("arguments")]
     if source is None:
@@ -93,7 +93,7 @@ def _run_from(template: RunRow, source: RunRow | None, now: float) -> RunRow:
     if source:
         now = max(now, math.nextafter(source.created_at, math.inf))
         run.line, run.resumed_from, run.owner = source.line, source.id, source.owner
-        run.created_at = run.retry_from = run.recheck_from = run.revised_at = run.budget_from = now
+        run.created_at = run.retry_from = run.recheck_from = run.revised_at = now
         run.redo_from, run.has_batches = source.redo_from, source.has_batches
         run.restarts = source.restarts
     return run

@@ -42,6 +42,13 @@ def restart(workflow: str, key: str | None, arguments: dict[str, Any]) -> NoRetu
             f"A run of {run.workflow} can restart only as that workflow, with the same key. "
             f"Run {workflow} with ctx.workflow, or pass an argument that chooses what to do.",
         )
+    if run.tick_at:
+        raise OncewardError(
+            "workflow.cannot_restart",
+            f"A schedule with refresh started {run.workflow}, and a restart would delete the "
+            "journal that its next tick reuses. Use a loop in place of ctx.restart, or put the "
+            "schedule again without refresh.",
+        )
     raise _Restarting(Restart(arguments))
 
 

@@ -170,8 +170,8 @@ class Supervisor:
         return self._can_park() and self._state.break_stalemate()
 
     def _can_park(self) -> bool:
-        due = self._state.alarms.next()
-        waits_briefly = due is not None and due - self._clock.now() < self._timing.park_after
+        due, now = self._state.alarms.next(), self._clock.now()
+        waits_briefly = due is not None and (due <= now or due - now < self._timing.park_after)
         if waits_briefly or not self.execution.quiet:
             return False
         return not any(wait.parks is False for wait in self._state.resting.values())

@@ -166,6 +166,11 @@ class RunRow(RowData, kw_only=True):
         """An agent's task has no `finally` blocks, and a script's do not run after a cancel."""
         return not (self.script or ":" in self.workflow)
 
+    @property
+    def tick_at(self) -> float:
+        """When a schedule with `refresh` last made a tick of this line, or 0 if none has."""
+        return 0.0 if self.fork else self.budget_from
+
     def is_overdue(self, now: float) -> bool:
         return self.deadline is not None and self.deadline <= now
 

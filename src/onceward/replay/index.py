@@ -230,6 +230,10 @@ class ReplayIndex:
         record.key = key
         self.earlier.setdefault(key, []).append(record)
 
+    def is_unchecked(self, record: IndexedRecord) -> bool:
+        """Whether a recheck was asked for after the last run that recorded or reused it."""
+        return max(record.run.created_at, record.reused_at) < self.run.recheck_from
+
     def doubts(self, key: str) -> list[IndexedIntent]:
         """The intents under this key whose results were never recorded."""
         return self._doubts.get(key, [])

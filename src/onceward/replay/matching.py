@@ -59,7 +59,7 @@ def _why_stale(index: ReplayIndex, call: ReplayedCall, record: IndexedRecord) ->
     if record.effect != call.effect:
         return f"its effect changed from {record.effect} to {call.effect}"
     why = call.outdates(record)
-    if not why and call.effect == "read" and max(recorded_at, record.reused_at) < run.recheck_from:
+    if not why and call.effect == "read" and index.is_unchecked(record):
         call.is_recheck = True
         return "reads are being rechecked"
     return why

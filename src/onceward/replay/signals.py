@@ -8,14 +8,14 @@ every execution gets each signal once.
 from __future__ import annotations
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
-from onceward.journal.entries import Record
+from onceward.journal.entries import IndexedRecord, Record
 from onceward.journal.signals import SIGNAL, StoredSignal
 from onceward.replay.branches import branch_of, lineage
-from onceward.replay.index import ReplayIndex
+from onceward.replay.index import Rank, ReplayIndex
 from onceward.values.codecs import plain
 
 
@@ -36,6 +36,8 @@ class JournaledSignals:
         self.given: set[str] = set()
         self.waiting: set[asyncio.Future[None]] = set()
         """To wake when a signal may have become spare."""
+        self.awaited = defaultdict[str, Counter[str]](Counter)
+        """By branch and name: how many receives are under way."""
 
     @cached_property
     def _spare(self) -> dict[str, dict[str, tuple[StoredSignal, str]]]:
@@ -46,6 +48,21 @@ class JournaledSignals:
                 signal = signal_in(record)
                 spare[signal.name][signal.id] = signal, branch_of(record.key)
         return spare
+
+    @cached_property
+    def _last_receipts(self) -> dict[tuple[str, int], Rank]:
+        """By a signal's name, and by the age of the last run that was given it."""
+        receipts = (r for r in self._index.records.values() if r.kind == SIGNAL and not r.error)
+        ordered = sorted(receipts, key=lambda record: record.rank)
+        return {(r.arguments["signal"], r.rank[0]): r.rank for r in ordered}
+
+    def needs_recheck(self, name: str, expiry: IndexedRecord) -> bool:
+        """Whether to look again for a signal, although `expiry` ended the wait for it.
+
+        If the run went on to receive one of that name, any newer signal belongs after that.
+        """
+        last = self._last_receipts.get((name, expiry.rank[0]), expiry.rank)
+        return self._index.is_unchecked(expiry) and last <= expiry.rank
 
     def spare(self) -> list[StoredSignal]:
         return [signal for named in self._spare.values() for signal, _ in named.values()]

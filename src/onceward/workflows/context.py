@@ -19,7 +19,7 @@ from onceward.agents.named.calls import Handle, send, spawn
 from onceward.agents.services import SERVICES
 from onceward.agents.sessions.rows import OnBusy
 from onceward.calls.defaults import Defaults
-from onceward.calls.facts import Draw, Fact, Question
+from onceward.calls.facts import Draw, Now, Question
 from onceward.calls.signals import Receive
 from onceward.errors import OncewardError
 from onceward.execution.restarts import restart
@@ -196,7 +196,7 @@ class Context:
 
     async def now(self) -> datetime:
         """The time, in UTC."""
-        seconds = await Fact("now", lambda context: context.clock.now()).run()
+        seconds = await Now().run()
         return datetime.fromtimestamp(seconds, UTC)
 
     async def uuid(self, key: Any = None) -> uuid.UUID:
