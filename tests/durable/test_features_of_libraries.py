@@ -240,7 +240,9 @@ async def test_conversations_that_differ_only_in_their_context_never_swap_result
     assert run.output == {"Ada": "Hello, Ada", "Bo": "Hello, Bo"}
 
 
-async def test_a_librarys_own_session_stops_a_recovery_before_it_pays(shop, tmp_path):
+async def test_a_librarys_own_session_stops_a_recovery_and_a_resume(shop, tmp_path, monkeypatch):
+    monkeypatch.setattr("onceward.durable.pace.PATIENCE_SECONDS", 1.0)
+
     @durable
     async def remembering(path: str) -> str:
         from agents import Runner, SQLiteSession
@@ -253,4 +255,6 @@ async def test_a_librarys_own_session_stops_a_recovery_before_it_pays(shop, tmp_
         run = await engine.run(remembering(str(tmp_path / "session.db")))
         assert (run.status, shop.paid()) == ("parked", 3)
         run = await engine.recover(run, approve=run.gates)
+        assert (run.status, "--recheck" in run.error.message) == ("diverged", True)
+        run = await engine.resume(run)
     assert (run.status, shop.paid(), shop.effects()) == ("diverged", 0, ["lookup A-17"])

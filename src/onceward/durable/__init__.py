@@ -20,6 +20,12 @@ class _Package(ModuleType):
         return durable.tool
 
     @property
+    def tools(self) -> Any:
+        from onceward.durable.decorators import durable
+
+        return durable.tools
+
+    @property
     def durable(self) -> ModuleType:
         return self
 

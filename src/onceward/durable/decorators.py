@@ -8,11 +8,13 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from onceward.calls.plain_steps import Approval
 from onceward.durable.definition import Durable
-from onceward.durable.tools import as_tool
+from onceward.durable.libraries import declare_all
+from onceward.durable.tool_steps import as_tool
 from onceward.records import Effect
 
 P = ParamSpec("P")
 T = TypeVar("T")
+A = TypeVar("A")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -60,6 +62,21 @@ class _Decorators:
         if function is None:
             return functools.partial(as_tool, **options)
         return as_tool(function, **options)
+
+    def tools(
+        self,
+        agent: A,
+        /,
+        *,
+        effect: Effect = "once",
+        approval: Approval = False,
+        timeout: float | None = None,
+    ) -> A:
+        """Declare all the tools of a Pydantic AI, OpenAI Agents or LangChain agent, and return it.
+
+        The options go to each tool that has no `@durable.tool` of its own.
+        """
+        return declare_all(agent, {"effect": effect, "approval": approval, "timeout": timeout})
 
 
 durable = _Decorators()

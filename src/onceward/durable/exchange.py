@@ -17,25 +17,24 @@ from functools import cache, partial
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from onceward.durable.crossing import await_on, call_on, result_of, running_loop, unwrappable
 from onceward.durable.wire import ResponseReader, WireRequest
-from onceward.jsontext import dumps
-from onceward.models.failures import Refused
+from onceward.models.failures import Refused, redact
 from onceward.models.protocol import ModelError, OnText, Reply
 
-_KEPT_HEADERS = ("content-type", "request-id", "x-request-id")
+_KEPT_HEADERS = ("content-type", "request-id", "x-request-id", "x-should-retry")
+_LONGEST_RETRY_SECONDS = 60
 _ABOUT_BYTES = ("content-encoding", "content-length", "transfer-encoding")
 
 
 class StoredResponse(Struct, frozen=True, omit_defaults=True):
     status: int
-    """It is 0 if the connection failed."""
+    """It is 0 if no response came."""
     headers: dict[str, str]
     body: str
-    failure: str = "ConnectError"
-    """If the connection failed: the name of the HTTP client's exception."""
+    failure: str = ""
+    """If the connection failed, also after this body: the name of the HTTP client's exception."""
 
 
 class Exchange:
@@ -82,17 +81,17 @@ class Exchange:
         except Refused as refused:
             error = refused.coded(model, [self.request.key])
             error.billed = self.live.is_success
-            self.stored = _failed(refused.status, error.message)
+            self._store_failure(wait=refused.retry_after or 0)
             raise error from None
         except ModelError as error:
             self._failure = self._httpx.RemoteProtocolError(error.message)
-            self.stored = replace(_failed(0, error.message), failure="RemoteProtocolError")
+            self._store_failure("RemoteProtocolError")
             raise
         except Exception as error:
             self._failure, httpx = error, self._httpx
             unsent = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
             message = f"The request to {model} failed ({type(error).__name__})."
-            self.stored = replace(_failed(0, message), failure=type(error).__name__)
+            self._store_failure(type(error).__name__)
             billed = isinstance(error, httpx.TransportError) and not isinstance(error, unsent)
             raise ModelError("model.connection", message, billed=billed) from None
 
@@ -139,9 +138,24 @@ class Exchange:
         if not response.is_success:
             raise Refused(response.status_code, text[:2000], response.headers)
         reply = self._reader.reply()
-        headers = {n: response.headers[n] for n in _KEPT_HEADERS if n in response.headers}
-        self.stored = StoredResponse(response.status_code, headers, text)
+        self.stored = StoredResponse(response.status_code, self._kept_headers(), text)
         return reply
+
+    def _kept_headers(self) -> dict[str, str]:
+        headers = self.live.headers
+        return {name: headers[name] for name in _KEPT_HEADERS if name in headers}
+
+    def _store_failure(self, failure: str = "", wait: float = 0) -> None:
+        """Keep what the SDK saw, so that a replay raises and retries alike, but with no pause."""
+        if self.live is None:
+            self.stored = StoredResponse(0, {}, "", failure)
+            return
+        content = self._reader.content[: self._passed if failure else None]
+        body = redact(content.decode("utf-8", "surrogateescape"), [self.request.key])
+        # An SDK may give up when it is asked to wait for long.
+        pause = round(wait * 1000) if wait > _LONGEST_RETRY_SECONDS else 1
+        headers = self._kept_headers() | {"retry-after-ms": str(pause)}
+        self.stored = StoredResponse(self.live.status_code, headers, body, failure)
 
     def _put(self, item: Any) -> None:
         if self.loop:
@@ -176,12 +190,13 @@ class Exchange:
         if (live := self.live) is None:
             stored: StoredResponse = self._outcome.result()
             if not stored.status:
-                failure = getattr(self._httpx, stored.failure, None)
-                if not (failure and issubclass(failure, self._httpx.RequestError)):
-                    failure = self._httpx.ConnectError
-                raise failure("The connection failed.", request=self.request.http)
+                raise self._stored_failure(stored)
             content = stored.body.encode("utf-8", "surrogateescape")
             status, headers = stored.status, list(stored.headers.items())
+            if stored.failure:
+                self._failure, head = self._stored_failure(stored), True
+                self._put(content)
+                self._put(None)
         else:
             status = live.status_code
             headers = [x for x in live.headers.multi_items() if x[0] not in _ABOUT_BYTES]
@@ -189,15 +204,22 @@ class Exchange:
             return make(status, headers=headers, stream=_stream_class(self._httpx)(self))
         return make(status, headers=headers, stream=self._httpx.ByteStream(content))
 
+    def _stored_failure(self, stored: StoredResponse) -> BaseException:
+        kind = getattr(self._httpx, stored.failure, None)
+        if not (kind and issubclass(kind, self._httpx.RequestError)):
+            kind = self._httpx.ConnectError
+        error: BaseException = kind("The connection failed.", request=self.request.http)
+        return error
+
     def _rest(self) -> bytes:
         """What was held back until the commit. Raises what the caller should see instead."""
         try:
             result_of(self._outcome)
         except Exception as error:
-            if self._failure:
-                raise self._failure from None
-            if not (isinstance(error, ModelError) and self.live is not None):
+            if not (self._failure or (isinstance(error, ModelError) and self.live is not None)):
                 raise unwrappable(error) from None
+        if self._failure:
+            raise self._failure
         return b"" if self.live is None else self._reader.content[self._passed :]
 
     def chunks(self) -> Iterator[bytes]:
@@ -220,12 +242,6 @@ class Exchange:
             self._outcome.cancel()
         while not self._outcome.done():
             await self._next()
-
-
-def _failed(status: int, message: str) -> StoredResponse:
-    """What stands for a failure in the journal. The provider's own words may quote the key."""
-    headers = {"content-type": "application/json", "x-should-retry": "false"}
-    return StoredResponse(status, headers, dumps({"error": {"message": message}}).decode())
 
 
 @cache

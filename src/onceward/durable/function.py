@@ -7,12 +7,12 @@ to the workflow's loop, and is an ordinary call there, in the function's branch.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import sys
-import threading
 from collections import Counter, deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextvars import Context, ContextVar
 from functools import partial
 from typing import Any
@@ -23,20 +23,23 @@ from onceward.agents.services import SERVICES
 from onceward.durable.conversations import Conversation, Conversations, number_of
 from onceward.durable.crossing import call_on, copy_outcome, running_loop
 from onceward.durable.exchange import Exchange
+from onceward.durable.launch import start_task, start_thread
 from onceward.durable.order import RecordedOrder
 from onceward.durable.pace import Pace
 from onceward.durable.places import FUNCTION
 from onceward.durable.records import FunctionRecords
 from onceward.durable.requests import RecordedCall, response_in
+from onceward.durable.setbacks import GaveUp, is_giving_up
 from onceward.durable.tool_calls import ToolCall
 from onceward.errors import OncewardError
 from onceward.execution.context import Call
+from onceward.journal.entries import IndexedRecord
 from onceward.replay.branches import Branch
 from onceward.replay.calls import here
 from onceward.replay.loop import HANDLING
 from onceward.values.keys import MASK, identifier
 
-UNWIND_SECONDS = 5.0
+SLACK_SECONDS = 1.0
 _Ended = Callable[[asyncio.Future[Any]], None]
 DIRECT: ContextVar[Branch | None] = ContextVar("onceward.direct", default=None)
 """What this task or thread has received from the tools that it called itself."""
@@ -56,16 +59,21 @@ class FunctionRun:
         self.site = replace(site, task=task, label=name)
         self._pace = SERVICES.get().run_resources.get(Pace, lambda: Pace(execution))
         path = site.branch.path
-        self.records = FunctionRecords(execution.index, path, self._pace.stored.get(path, []))
+        self.records = FunctionRecords(execution, path, self._pace.stored.get(path, []))
         self._order = RecordedOrder(self.records.in_order())
         self.start = Branch("", site.branch)
         self._conversations, self._direct = Conversations(), Counter[str]()
         self._samples, self._retried = Counter[str](), dict[str, list[int]]()
         self._pending: dict[Future[Any], Call | None] = {}
+        self._if_unanswered: dict[Future[Any], Callable[[], None]] = {}
+        """For each pending request: what lets the next attempt take its key."""
+        self._held: dict[Future[Any], Callable[[], None]] = {}
+        """The calls that it is expected to give up on, each with what to do when it does."""
+        self._began_at = execution.host_loop.time()
         self._clashing: deque[tuple[RecordedCall, Callable[[], None]]] = deque()
         self._is_replaying = bool(self.records.all) or name in self._pace.gated
-        self._is_live = False
-        self._cancels_next = False
+        self._is_live = self._has_new_result = False
+        self._is_cancelled = self._cancels_next = False
         self._task: asyncio.Task[Any] | None = None
         self._is_over = False
         self.refusal: OncewardError | None = None
@@ -88,6 +96,7 @@ class FunctionRun:
                 await self._finish_streams()
         except Exception:
             if not self.refusal:
+                self.records.drifted.clear()
                 self._diverge()
                 raise
         finally:
@@ -99,31 +108,12 @@ class FunctionRun:
         return value
 
     def _launch(self, function: Callable[[], Any], is_async: bool) -> asyncio.Future[Any]:
-        execution, done = self.execution, Future[Any]()
-        variables = contextvars.copy_context()
+        done, variables = Future[Any](), contextvars.copy_context()
         variables.run(FUNCTION.set, self)
-
-        def on_thread() -> None:
-            try:
-                done.set_result(function())
-            except asyncio.CancelledError:
-                done.cancel()
-            except BaseException as error:
-                done.set_exception(_storable(error, self.name))
-
-        async def on_loop() -> Any:
-            try:
-                return await function()
-            except SystemExit as error:
-                raise _storable(error, self.name) from error
-
         if is_async:
-            self._task = asyncio.Task(on_loop(), loop=execution.host_loop, context=variables)
-            self._task.add_done_callback(partial(copy_outcome, target=done))
-            SERVICES.get().resources.get(_Tasks, _Tasks).add(self._task)
-        else:  # Not one of the steps' threads, which its own tools need.
-            job = partial(variables.run, on_thread)
-            threading.Thread(target=job, name=f"onceward-{self.name}", daemon=True).start()
+            self._task = start_task(self.name, function, variables, done)
+        else:
+            start_thread(self.name, function, variables, done)
         return self._watch(done)
 
     def _watch(self, source: Future[Any]) -> asyncio.Future[Any]:
@@ -155,6 +145,7 @@ class FunctionRun:
                 await asyncio.wait([self._watch(outcome)])
 
     def _cancel(self) -> None:
+        self._is_cancelled = True
         self.records.set_aside()
         index = self.execution.index
         if index.own or index.own_doubts or index.earlier or self.records.unreached:
@@ -180,9 +171,13 @@ class FunctionRun:
             return
         if progress:
             self._pace.progress()
-        working = not self._pending or bool(self._clashing)
-        replaying = self._is_replaying or bool(self._order.waiting)
+        working = not self._pending or bool(self._clashing or self._held)
+        replaying = self._is_replaying or bool(self._order.waiting or self._held)
         self._pace.update(self, working=working, replaying=replaying)
+
+    def _after_live_call(self, future: asyncio.Future[Any]) -> None:
+        self._has_new_result |= not future.cancelled()
+        self._stop_ordering()
 
     def _stop_ordering(self) -> None:
         if not self._is_over:
@@ -192,44 +187,25 @@ class FunctionRun:
 
     def _after_lull(self, is_long: bool) -> None:
         if self._order.waiting:
-            if is_long or self._order.next_key not in self.records.unreached:
+            if is_long or not self.records.must_reach(self._order.next_key):
                 self._soon(self._stop_ordering)
             return
         if is_long and self._clashing:  # What was asked for is not going to be called.
             self._conversations.unclaimed.clear()
             self._soon(self._deliver)
             return self._changed(progress=True)
-        if is_long and self.records.unreached and self._is_live:
-            if self._replay_failures() or self._awaits_own_timeout():
-                return self._changed(progress=True)
+        if self._held:
+            return self._changed(progress=True)
+        if is_long and self.records.is_behind and self._is_live:
             self._diverge()
-        has_caught_up = is_long or (self._is_live and not self.records.unreached)
+        has_caught_up = is_long or (self._is_live and not self.records.is_behind)
         if has_caught_up and self._is_replaying:
             self._is_replaying = False
             self._changed()
 
-    def _replay_failures(self) -> bool:
-        """The function went on after these requests had failed, so they fail again."""
-        failed = [
-            (outcome, record)
-            for outcome, call in self._pending.items()
-            if call and (record := self.records.failures.get(call.key))
-            if record.value and "response" in record.value
-        ]
-        for outcome, record in failed:
-            outcome.set_result(response_in(record))
-        return bool(failed)
-
-    def _awaits_own_timeout(self) -> bool:
-        """The function gave up on a request before, as with `wait_for`, and needs as long again."""
-        now = self.execution.clock.now()
-        calls = (call for call in self._pending.values() if isinstance(call, RecordedCall))
-        return any(now - x.made_at < self.records.seconds_waited(x.key) for x in calls)
-
     def _diverge(self) -> None:
-        if self.records.unreached and not self.execution.closed:
-            for key in list(self.records.unreached):
-                self.records.put_back(key)
+        if self.records.is_behind and not self.execution.closed:
+            self.records.require_all()
             self.execution.check_again()
 
     def send(self, exchange: Exchange, variables: Context) -> Future[Any]:
@@ -266,9 +242,38 @@ class FunctionRun:
 
     def _forget(self, outcome: Future[Any]) -> None:
         call = self._pending.pop(outcome)
+        if release := self._held.pop(outcome, None):
+            release()
+        if (unanswered := self._if_unanswered.pop(outcome, None)) and outcome.cancelled():
+            unanswered()
         if call and call.future.cancel():
             self.execution.abandon(call)
+        if call and outcome.cancelled() and not (self._is_over or self._is_cancelled):
+            note = GaveUp(call, self.execution.host_loop.time() - self._began_at)
+            self.execution.request(note, replace(self.site, branch=Branch(self.branch.path)))
         self._changed()
+
+    def _hold(self, outcome: Future[Any], note: IndexedRecord, go_on: Callable[[], None]) -> None:
+        """Keep a call waiting until the function gives it up again, or until it is too late to."""
+
+        def expire() -> None:
+            if not outcome.done():
+                del self._held[outcome]
+                go_on()
+
+        def release() -> None:
+            timer.cancel()
+            self.records.take_abandoned(note)
+
+        seconds = note.value["seconds"] + SLACK_SECONDS
+        timer = self.execution.host_loop.call_later(seconds, self._soon, expire, context=Context())
+        self._held[outcome] = release
+
+    def _fail_again(self, outcome: Future[Any], failure: IndexedRecord) -> None:
+        if not outcome.done():
+            self._if_unanswered.pop(outcome)()
+            with contextlib.suppress(InvalidStateError):  # Another thread has cancelled it.
+                outcome.set_result(response_in(failure))
 
     def _call(
         self, call: Call, outcome: Future[Any], occurrence: int, basis: int, ended: _Ended
@@ -294,16 +299,28 @@ class FunctionRun:
             if future.done():
                 self._pace.progress()
             else:
-                future.add_done_callback(lambda _: self._stop_ordering())
+                future.add_done_callback(self._after_live_call)
+                if isinstance(call, RecordedCall) and not self._has_new_result:
+                    self.records.look_for_drift(call)
                 self._is_live = True
                 expects_more = self._is_replaying and (
                     self._conversations.unclaimed or self.records.has_unused_steps
                 )
-                self._is_replaying = bool(self.records.unreached or expects_more)
+                self._is_replaying = bool(self.records.is_behind or expects_more)
 
-        self._order.in_turn(key, partial(contextvars.copy_context().run, make))
-        is_behind = self.records.unreached or self._order.waiting
-        self._changed(progress=self._is_replaying or bool(is_behind))
+        def go_on() -> None:
+            self._order.in_turn(key, partial(variables.run, make))
+            self._changed(progress=self._is_replaying or self.records.is_behind)
+
+        variables, setback = contextvars.copy_context(), self.records.next_setback(key)
+        if setback is None:
+            go_on()
+        elif is_giving_up(setback):
+            self._hold(outcome, setback, go_on)
+        else:
+            self._order.in_turn(str(setback.seq), partial(self._fail_again, outcome, setback))
+        if setback or self._order.waiting:
+            self._changed(progress=True)
 
     def _request(self, exchange: Exchange, outcome: Future[Any]) -> None:
         request, spec = exchange.request, exchange.request.spec
@@ -322,10 +339,14 @@ class FunctionRun:
             self._conversations.note_reply(talk, call.key, call.seq, call.reply.calls)
             copy_outcome(call.future, outcome)
 
+        def unanswered() -> None:
+            self._retried.setdefault(spec, []).append(occurrence)
+            self._conversations.reopen(talk)
+
         def ended(future: asyncio.Future[Any]) -> None:
             if future.cancelled() or future.exception():
-                self._retried.setdefault(spec, []).append(occurrence)
-                self._conversations.reopen(talk)
+                if self._if_unanswered.pop(outcome, None):
+                    unanswered()
                 return copy_outcome(future, outcome)
             if not talk.number:
                 talk.number, talk.began_in = number_of(call.key), call.run_created_at
@@ -333,6 +354,7 @@ class FunctionRun:
             self._clashing.append((call, hand_over))
             self._deliver()
 
+        self._if_unanswered[outcome] = unanswered
         self._call(call, outcome, occurrence, 0, ended)
 
     def _deliver(self) -> None:
@@ -367,24 +389,6 @@ class FunctionRun:
 
         self._call(call, outcome, occurrence, basis, ended)
         self._deliver()
-
-
-class _Tasks(set[asyncio.Task[Any]]):
-    """The async functions of an engine. It lets them unwind before it closes."""
-
-    def add(self, task: asyncio.Task[Any]) -> None:
-        super().add(task)
-        task.add_done_callback(self.discard)
-
-    async def aclose(self) -> None:
-        if self:
-            await asyncio.wait(self, timeout=UNWIND_SECONDS)
-
-
-def _storable(error: BaseException, name: str) -> Exception:
-    if isinstance(error, Exception) and not isinstance(error, StopIteration):
-        return error
-    return RuntimeError(f"{name} raised {error!r}")
 
 
 def _outlived(name: str) -> OncewardError:

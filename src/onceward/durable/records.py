@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from functools import cached_property
+from typing import Any
 
 from onceward.durable.conversations import CALLS_EACH, Conversation, number_of
+from onceward.durable.drift import CURE, wording
+from onceward.durable.requests import RecordedCall
+from onceward.durable.setbacks import is_giving_up, key_of, standing_setbacks
 from onceward.journal.entries import IndexedIntent, IndexedRecord
 from onceward.replay.branches import branch_of
+from onceward.replay.calls import Execution
 from onceward.replay.index import PART_OF_STEP, STEP_EFFECTS, ReplayIndex
 
 RETURNED = "returned"
 """The spec of the call that records what a function returned."""
-SLACK_SECONDS = 1.0
 Stored = IndexedRecord | IndexedIntent
 
 
 def by_branch(index: ReplayIndex) -> dict[str, list[Stored]]:
     found = defaultdict[str, list[Stored]](list)
-    every: list[Stored] = [x for x in index.records.values() if x.effect != PART_OF_STEP]
+    records = index.records.values()
+    every: list[Stored] = [x for x in records if x.effect != PART_OF_STEP or is_giving_up(x)]
     every += [intent for intent in index.executions.all.values() if intent.record is None]
     for stored in every:
         found[branch_of(stored.key)].append(stored)
@@ -32,31 +36,88 @@ class FunctionRecords:
     So those that this run must reach again are kept out of the index until they are asked for.
     """
 
-    def __init__(self, index: ReplayIndex, path: str, stored: list[Stored]) -> None:
-        self._index, self._path, self.all = index, path, stored
+    def __init__(self, execution: Execution, path: str, stored: list[Stored]) -> None:
+        self._execution, self._index, self._path = execution, execution.index, path
+        self._records = [x for x in stored if isinstance(x, IndexedRecord)]
+        self.all = [x for x in stored if not (isinstance(x, IndexedRecord) and is_giving_up(x))]
+        self._setbacks = standing_setbacks(self._records, execution)
         self.unreached: dict[str, Stored] = {}
-        self.failures: dict[str, IndexedRecord] = {}
-        """The requests whose last attempt in this run failed."""
+        self.drifted: dict[str, IndexedRecord] = {}
+        """Earlier runs' replies that a new request would pay for again, unless they are reached."""
         self.set_aside()
         self.alive = {number_of(key) for key in self.unreached}
         """The conversations that this run is known to have."""
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether it has to reach more records before anything may start live."""
+        return bool(self.unreached or self.drifted)
+
+    def must_reach(self, turn: str) -> bool:
+        """`turn` is one of `in_order`."""
+        return turn in self.unreached or turn.isdecimal()
+
     def set_aside(self) -> None:
         for key in {stored.key for stored in self.all}:
             record = self._index.own.pop(key, None)
-            if record and record.kind == "model" and record.error:
-                self.failures[key] = record
-            elif stored := record or self._index.own_doubts.pop(key, None):
+            stored = record or self._index.own_doubts.pop(key, None)
+            if stored and not (record and _is_failed_request(record)):
                 self.unreached[key] = stored
 
     def in_order(self) -> list[str]:
-        """The keys of its results, in the order in which the latest run was given them."""
-        records = sorted(
-            (x for x in self.all if isinstance(x, IndexedRecord)), key=lambda x: x.rank
-        )
-        return [x.key for x in records if not (x.void or (x.kind == "model" and x.error))]
+        """Its results as the latest run was given them: by key, or by position for a failure."""
+        setbacks = [x for each in self._setbacks.values() for x in each]
+        abandoned = {key_of(x) for x in setbacks if is_giving_up(x)}
+        failures = sorted((x.seq for x in setbacks if not is_giving_up(x)), reverse=True)
+        turns = []
+        for record in sorted(self._records, key=lambda x: x.rank):
+            if record.void or is_giving_up(record) or _is_failed_request(record):
+                continue
+            while failures and failures[-1] < record.seq:
+                turns.append(str(failures.pop()))
+            turns += [] if record.key in abandoned else [record.key]
+        return turns + [str(seq) for seq in reversed(failures)]
+
+    def next_setback(self, key: str) -> IndexedRecord | None:
+        return setbacks.popleft() if (setbacks := self._setbacks.get(key)) else None
+
+    def take_abandoned(self, note: IndexedRecord) -> None:
+        """A call that the function gave up on may have finished. Its record is not waited for."""
+        stored = self.unreached.get(key_of(note))
+        if isinstance(stored, IndexedRecord):
+            if stored.kind == "model" and stored.seq > note.seq:
+                return  # It answers a later attempt.
+            self._index.take(stored)
+        self.unreached.pop(key_of(note), None)
+
+    def look_for_drift(self, call: RecordedCall) -> None:
+        """`call` has no record. Find the requests that it may be, with a clock's change in it."""
+        if not self._replies_by_wording or call.key in self._attempted:
+            return
+        alike = self._replies_by_wording.get(wording(call.arguments, call.facts), ())
+        if unused := {x.key: x for x in alike if not x.taken}:
+            self.drifted |= unused
+            call.cure = CURE
+
+    @cached_property
+    def _attempted(self) -> set[str]:
+        return set(map(key_of, self._records))
+
+    @cached_property
+    def _replies_by_wording(self) -> dict[tuple[Any, ...], list[IndexedRecord]]:
+        """Those that this very code was given, since it was last asked to look at the world."""
+        execution, run = self._execution, self._execution.run
+        since = max([run.recheck_from, *run.redo_from.values(), run.fork.at if run.fork else 0])
+        found = defaultdict[tuple[Any, ...], list[IndexedRecord]](list)
+        for record in self._records:
+            is_reply = record.kind == "model" and not record.error
+            is_recent = max(record.run.created_at, record.reused_at) >= since
+            if is_reply and is_recent and execution.has_version_of(record.run):
+                found[wording(record.arguments, record.value)].append(record)
+        return found
 
     def put_back(self, key: str) -> Stored | None:
+        self.drifted.pop(key, None)
         stored = self.unreached.pop(key, None)
         if isinstance(stored, IndexedRecord):
             self._index.own[key] = stored
@@ -64,11 +125,11 @@ class FunctionRecords:
             self._index.own_doubts[key] = stored
         return stored
 
-    def seconds_waited(self, key: str) -> float:
-        """How long this run waited, at most, before it went on without a reply to this request."""
-        sent = min((x.at for x in self._index.lost if x.key == key), default=math.inf)
-        later = [x.at for x in self.unreached.values() if x.at > sent]
-        return min(later) - sent + SLACK_SECONDS if later else 0.0
+    def require_all(self) -> None:
+        """Put back all that it has not reached, so that the run diverges."""
+        self.unreached |= self.drifted
+        for key in list(self.unreached):
+            self.put_back(key)
 
     def take_all(self) -> None:
         """The function has returned, so nothing else that it recorded is waited for."""
@@ -125,3 +186,7 @@ class FunctionRecords:
             return own
         del recorded[others[0]]
         return others[0]
+
+
+def _is_failed_request(record: IndexedRecord) -> bool:
+    return record.kind == "model" and record.error is not None

@@ -60,8 +60,9 @@ def check_tools(function: FunctionRun, request: WireRequest) -> None:
             "durable.undeclared_tool",
             f"{function.name} offers a model {', '.join(unknown)}, which a resume would run again. "
             f"Nothing was sent. Put @durable.tool directly above `def {unknown[0]}`, with "
-            'effect="read" if it only looks. If it runs no code of its own, as with an output '
-            f"tool or another agent, write @durable(allow={unknown!r}).",
+            'effect="read" if it only looks, or call durable.tools(agent). If it runs no code of '
+            f"its own, as with an output tool or another agent, "
+            f"write @durable(allow={unknown!r}).",
         )
         raise refuse(function, error)
 

@@ -17,7 +17,6 @@ from onceward.models import rates
 from onceward.models.address import account_of
 from onceward.models.bound import BoundModel
 from onceward.models.protocol import OnText, Reply, Request, Settings
-from onceward.replay.calls import here
 
 SHOWN_CHARACTERS = 20_000
 
@@ -85,14 +84,13 @@ class RecordedCall(SDKCall):
     def __init__(self, exchange: Exchange, turn: int, follows: str) -> None:
         """`follows` is the key of the reply whose tool calls it answers."""
         super().__init__(exchange, turn)
-        self._follows = follows
+        self.facts: dict[str, Any] = {"follows": follows, "settings": exchange.request.settings}
         self.reply = Reply(())
-        self.made_at = here().execution.clock.now()
         self.run_created_at = float("inf")
         """When the run that paid for it was created."""
 
     async def perform(self, context: CallContext) -> Any:
-        data = context.record.value = {"follows": self._follows}
+        data = context.record.value = dict(self.facts)
         try:
             data |= await super().perform(context)
         finally:

@@ -127,6 +127,10 @@ def _receive(calls: list[ToolCall]) -> None:
         DIRECT.set(calls[0].received)
 
 
+def is_tool(function: Any) -> bool:
+    return hasattr(function, "_onceward_step")
+
+
 def as_tool(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     step = DurableTool(function, **options)
     DECLARED.add(step.name)
@@ -138,6 +142,7 @@ def as_tool(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return await step.call_async(args, kwargs)
 
     wrapper: Any = functools.wraps(function)(call_async if step.signature.is_async else call)
+    wrapper._onceward_step = step.name
     if "name" in options or not inspect.isfunction(function):
         wrapper.__name__ = step.name
     if hidden := step.signature.dependencies:  # No library may offer these to a model.

@@ -27,6 +27,11 @@ _ROUTES: dict[str, tuple[str, str, type[Reader] | None]] = {
     "/moderations": ("openai", "input", None),
 }
 _CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+# Fields that hold a conversation, or that label one request. The others are its settings.
+_NOT_SETTINGS = (
+    *("messages", "input", "system", "instructions", "previous_response_id", "conversation"),
+    *("metadata", "user", "safety_identifier", "prompt_cache_key", "seed"),
+)
 _SYSTEM = ("system", "developer")
 # The types of tool that the program runs. The provider runs any other.
 _LOCAL_TOOLS = re.compile(
@@ -78,6 +83,11 @@ class WireRequest:
         caps = (cap for name in _CAPS if type(cap := self.body.get(name)) is int)
         samples = self.body.get("n")
         return next(caps, DEFAULT_MAX_TOKENS) * (samples if type(samples) is int else 1)
+
+    @property
+    def settings(self) -> str:
+        """A hash of its model, its tools and its options."""
+        return digest({n: x for n, x in self.body.items() if n not in _NOT_SETTINGS})[:8]
 
     @property
     def instructions(self) -> str:

@@ -58,6 +58,12 @@ class Keeping(DryRun):
         missed = (r for r in self._standing if not (r.taken or r.failed) and r.task)
         stranded = next((r for r in missed if r.kind in (*TURNS, "tool")), None)
         redoing = self._is_revised or any(call.is_retry for call in self.unstarted)
+        sent = (x for x in self.unstarted if x.is_from_elsewhere and x.kind == "model")
+        if edited := next((x for x in sent if x.previous and x.previous.key != x.key), None):
+            self._doubt = (
+                f"the @durable function {edited.site.label} sends another request ({edited.why}), "
+                "and only its library knows its conversation"
+            )
         if stranded and not redoing and not self._doubt:
             first = next((f", but first runs {x.name} ({x.why})" for x in preview.live), "")
             first = f", and fails: {preview.error}" if preview.error else first

@@ -11,7 +11,7 @@ from onceward.execution.context import Call
 from onceward.execution.estimates import estimate, total
 from onceward.journal.entries import IndexedRecord
 from onceward.jsontext import dumps, loads
-from onceward.records import Gate, Planned, Preview
+from onceward.records import Failure, Gate, Planned, Preview
 from onceward.replay.calls import CallSite, ReplayedCall
 from onceward.replay.explain import Departure, changes
 from onceward.replay.replayer import Replayer
@@ -37,8 +37,12 @@ class DryRun(Replayer):
             least=cost.least,
             likely=cost.likely,
             open_ended=cost.open_ended,
-            error=failure_of(error) if error else None,
+            error=failure_of(error) if error else self._divergence(source),
         )
+
+    def _divergence(self, source: str) -> Failure | None:
+        departure = self.departure() if any(call.cure for call in self.unstarted) else None
+        return departure.failure(source) if departure and departure.cure else None
 
     def replayed(self, call: ReplayedCall, record: IndexedRecord, first_use: bool) -> None:
         self._reused.append(

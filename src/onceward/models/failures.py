@@ -128,13 +128,18 @@ def stalled(model: str, seconds: float) -> ModelError:
     )
 
 
-def scrub(text: str, secrets: Iterable[str] = ()) -> str:
-    """One short, printable line, without these secrets or any key from the environment."""
+def redact(text: str, secrets: Iterable[str] = ()) -> str:
+    """The text without these secrets, or any key from the environment."""
     keys = [value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name)]
     for secret in sorted((*keys, *secrets), key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "[secret]")
-    line = " ".join(_KEY_LIKE.sub("[secret]", text).split())[:_LONGEST_DETAIL]
+    return _KEY_LIKE.sub("[secret]", text)
+
+
+def scrub(text: str, secrets: Iterable[str] = ()) -> str:
+    """One short, printable, redacted line."""
+    line = " ".join(redact(text, secrets).split())[:_LONGEST_DETAIL]
     return "".join(c if c.isprintable() else "?" for c in line)
 
 

@@ -226,6 +226,8 @@ class ReplayedCall:
     """This very call's intent, when its result was never recorded."""
     why = ""
     """Why it runs live although an earlier run made it."""
+    cure = ""
+    """Special advice, in case the run diverges at this call. `{run}` stands for the run's id."""
     is_retry = False
     """Whether it failed in a run that has since ended, and is being tried again."""
     is_recheck = False

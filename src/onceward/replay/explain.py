@@ -99,6 +99,7 @@ class Departure(NamedTuple):
     before: Any = None
     after: Any = None
     """The arguments of the recorded call and of the new one, if it is those that differ."""
+    cure: str = ""
 
     @property
     def cause(self) -> object:
@@ -108,6 +109,10 @@ class Departure(NamedTuple):
         return tuple(name for name, _, _ in _changed_fields(self.before, self.after))
 
     def failure(self, run_id: str) -> Failure:
+        if self.cure:
+            message = f"The {self.call} no longer matches its record: {self.detail}. "
+            cure = self.cure.format(run=run_id)
+            return Failure("workflow.diverged", f"{message}Nothing was run. {cure}")
         return Failure(
             "workflow.diverged",
             f"The code no longer matches the recorded {self.call}: {self.detail}. Nothing was run. "
@@ -128,11 +133,12 @@ def missed_record(
     what = f"{kind} call {missed.name}{f' ({label})' if label else ''}"
     calls = [call for call in requested if branch_of(call.key) == branch_of(missed.key)]
     alike = [call for call in calls if call.name == missed.name or call.kind == kind == "model"]
-    alike.sort(key=lambda call: (call.key != missed.key, call.site.label != label))
+    alike.sort(key=lambda call: (call.key != missed.key, not call.cure, call.site.label != label))
     if alike and alike[0].key == missed.key:
         return Departure(what, alike[0].why)
     if alike:
-        return _other_arguments(what, missed.arguments, alike[0].arguments)
+        departure = _other_arguments(what, missed.arguments, alike[0].arguments)
+        return departure._replace(cure=alike[0].cure)
     if calls:
         return Departure(what, f"the workflow now calls {calls[0].name} there")
     if raised:
