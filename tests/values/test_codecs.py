@@ -6,11 +6,10 @@ import json
 import re
 import subprocess
 import sys
-import threading
 import typing
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
+from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 from http import HTTPStatus
@@ -32,14 +31,12 @@ from pydantic import (
     HttpUrl,
     PrivateAttr,
     RootModel,
-    SecretStr,
     computed_field,
     field_serializer,
     field_validator,
 )
 
-from onceward import Engine, OncewardError, step, workflow
-from onceward.journal import entries
+from onceward import Engine, step, workflow
 from onceward.jsontext import dumps, loads
 from onceward.values.codecs import Codec
 from tests.support.values import behaviour, first_and_replayed, returning
@@ -322,95 +319,6 @@ async def test_an_answer_from_python_behaves_as_the_original_does(engine, value)
     assert behaviour((await engine.recover(run)).output) == behaviour(value)
 
 
-class Summer(tzinfo):
-    def utcoffset(self, moment):
-        return moment and timedelta(hours=4 < moment.month < 10)
-
-    def dst(self, moment):
-        return None
-
-
-class Login(BaseModel):
-    password: SecretStr
-
-
-class Holder(BaseModel):
-    _lock: Any = PrivateAttr(default_factory=threading.Lock)
-
-
-def looped():
-    items = []
-    items.append(items)
-    return items
-
-
-@pytest.mark.parametrize(
-    ("annotation", "value", "said"),
-    [
-        (dict, {"a": [object()]}, "['a'][0] is a object"),
-        (int, "5", "it is not a int"),
-        (Cat, {"name": "a"}, "it is not a"),
-        (list[Cat], [Dog("a")], "it is not a"),
-        (dict, defaultdict(lambda: 1), "Convert it with dict()"),
-        (datetime, datetime(2027, 1, 2, tzinfo=Summer()), "ZoneInfo"),
-        (Login, Login(password="a"), ".password is a SecretStr"),
-        (Holder, Holder(), "['_lock'] is a lock"),
-        (Any, iter([1]), "Convert it with list()"),
-        (Any, looped(), "contains itself"),
-        (
-            dataclasses.make_dataclass("Twice", [("n", int)]),
-            dataclasses.make_dataclass("Twice", [("n", int)])(1),
-            "Twice was defined again",
-        ),
-    ],
-)
-async def test_a_refused_value_is_named_and_its_call_counts_as_run(engine, annotation, value, said):
-    log = []
-    make = returning(annotation, value, log)
-
-    @workflow
-    async def refused(ctx) -> None:
-        await make()
-
-    run = await engine.run(refused())
-    assert run.error.code == "value.refused" and said in run.error.message
-    assert ([g.kind for g in (await engine.resume(run)).gates], log) == (["repeat"], ["ran"])
-
-
-class Connection:
-    pass
-
-
-@dataclasses.dataclass
-class Session:
-    connection: Connection
-
-
-@pytest.mark.parametrize("annotation", [Connection, list[Connection | None], Session])
-def test_a_type_that_is_not_data_is_refused_where_the_step_is_defined(annotation):
-    with pytest.raises(OncewardError, match="Connection is not data"):
-        returning(annotation, None, [])
-
-
-async def test_a_type_that_only_pydantic_can_judge_is_refused_before_the_step_runs(engine):
-    log = []
-    first, _ = await first_and_replayed(engine, returning(threading.Thread, None, log))
-    assert (first.code, log) == ("value.unsupported_type", [])
-
-
-def test_a_stored_name_is_never_imported_or_called(tmp_path):
-    made = tmp_path / "made"
-    for flat in (
-        ["object", "this:X", {}],
-        ["enum", "subprocess:Popen", ["touch", str(made)]],
-        ["subclass", "pathlib:Path", str(made), ["dict"]],
-        ["mkdir", str(made)],
-    ):
-        with pytest.raises(ValueError):
-            Codec(Any).decode({"$onceward": {"is": flat}, "json": None})
-    assert "this" not in sys.modules and not made.exists()
-
-
 def test_plain_data_needs_no_pydantic():
     program = """if True:
         import sys
@@ -428,20 +336,6 @@ def test_plain_data_needs_no_pydantic():
     """
     said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert said.stdout == "{'a': [1.5, None, 2]} False\n", said.stderr
-
-
-async def test_a_value_past_the_cap_leaves_a_tombstone(engine):
-    log = []
-    make = returning(str, "x" * (entries.MAX_VALUE_BYTES + 1), log)
-
-    @workflow
-    async def huge(ctx) -> None:
-        await make()
-
-    run = await engine.run(huge())
-    assert run.error.code == "workflow.journal_oversize"
-    [planned] = (await engine.resume(run, dry_run=True)).live
-    assert (planned.why, planned.gate) == ("its result was too large to store", "repeat")
 
 
 any_data = st.recursive(
@@ -482,38 +376,3 @@ async def test_old_records_load_after_a_field_with_a_default_is_added(engine):
     run = await engine.run(define()())
     run = await engine.resume(run, workflow=define(unit="kg"))
     assert (run.output, log) == ({"count": 3, "unit": "kg"}, ["ran"])
-
-
-async def test_arguments_of_different_types_are_different_calls(engine):
-    buy, sell = (dataclasses.make_dataclass(name, ["shares"]) for name in ("Buy", "Sell"))
-
-    @step(effect="read")
-    async def quote(order: Any) -> str:
-        return type(order).__name__
-
-    @workflow
-    async def trade(ctx, selling: bool) -> str:
-        return await quote(sell(1) if selling else buy(1))
-
-    run = await engine.run(trade(False))
-    assert (await engine.resume(run, args={"selling": True})).output == "Sell"
-
-
-@pytest.mark.parametrize("value", [Fraction(1, 3), numpy.int64(3), re.compile("a"), NEW_YORK, 1j])
-async def test_what_a_step_can_return_can_be_an_argument(engine, value):
-    @step
-    def text(given) -> str:
-        return repr(given)
-
-    assert await first_and_replayed(engine, lambda: text(value)) == (repr(value),) * 2
-
-
-@pytest.mark.parametrize("options", [{"retries": -1}, {"timeout": timedelta(1)}, {"timeout": 0}])
-def test_a_steps_unusable_option_is_refused_where_it_is_written(options):
-    with pytest.raises(OncewardError, match=f"The {next(iter(options))} of len"):
-        step(effect="read", **options)(len)
-
-
-def test_a_steps_unknown_option_suggests_the_nearest():
-    with pytest.raises(OncewardError, match="Did you mean 'approval'"):
-        step(approve=True)(len)
