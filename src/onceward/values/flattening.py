@@ -70,6 +70,14 @@ def _is_model(kind: type) -> bool:
     return hasattr(kind, "__pydantic_fields_set__")
 
 
+def unset_fields(model: Any) -> str:
+    fields, unset = (
+        type(model).__pydantic_fields__,
+        vars(model).keys() - model.__pydantic_fields_set__,
+    )
+    return " ".join(sorted(unset & fields.keys()))
+
+
 def parts_of(value: Any) -> dict[str, Any] | None:
     """The members of a list, tuple, dict, model or dataclass, by label."""
     kind = type(value)
@@ -81,7 +89,7 @@ def parts_of(value: Any) -> dict[str, Any] | None:
         parts: dict[str, Any] = value.__dict__.copy()
         for name in parts.keys() - kind.__pydantic_fields__.keys():  # cached properties
             del parts[name]
-        parts[UNSET] = " ".join(sorted(parts.keys() - value.__pydantic_fields_set__))
+        parts[UNSET] = unset_fields(value)
         parts["(extra)"], parts["(private)"] = value.__pydantic_extra__, value.__pydantic_private__
         return parts
     if dataclasses.is_dataclass(kind):

@@ -21,6 +21,7 @@ from onceward.values.flattening import (
     flatten_checked,
     parts_of,
     rebuild,
+    unset_fields,
 )
 from onceward.values.keys import ATOMS
 
@@ -45,6 +46,12 @@ def difference(
         return None
     if kind in ATOMS:
         return {"is": value}
+    if not generated:  # Most lists and models need not be taken apart.
+        if kind is list and _are_same_data(value, back):
+            return None
+        if hasattr(kind, "__pydantic_fields_set__") and _have_same_fields(value, back):
+            is_same = value.__pydantic_fields_set__ == back.__pydantic_fields_set__
+            return None if is_same else {"parts": {UNSET: {"is": unset_fields(value)}}}
     parts, others = parts_of(value), parts_of(back)
     if parts is None or others is None:
         return None if _alike(value, back, classes) else replacement(value, classes)
@@ -64,6 +71,31 @@ def difference(
             if generated is None:
                 raise error.inside(value, label) from None
     return {"parts": found} if found else None
+
+
+def _are_same_data(values: Collection[Any], others: Collection[Any]) -> bool:
+    """Whether both hold the same texts, numbers and lists of those, as most members are."""
+    if len(values) != len(others):
+        return False
+    for value, other in zip(values, others):  # noqa: B905
+        if value is other:
+            continue
+        if (kind := type(value)) is not type(other):
+            return False
+        if kind in _EQUAL_IS_SAME or kind is float:
+            if value != other or (kind is float and not value and repr(value) != repr(other)):
+                return False
+        elif kind is not list or not _are_same_data(value, other):
+            return False
+    return True
+
+
+def _have_same_fields(model: Any, other: Any) -> bool:
+    fields, others = vars(model), vars(other)
+    if model.__pydantic_extra__ or model.__pydantic_private__ or list(fields) != list(others):
+        return False
+    is_bare = not (other.__pydantic_extra__ or other.__pydantic_private__)
+    return is_bare and _are_same_data(fields.values(), others.values())
 
 
 def replacement(value: Any, classes: Classes) -> Patch:
