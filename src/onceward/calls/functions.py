@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Collection, Sequence
@@ -15,11 +16,11 @@ from onceward.journal.entries import StepFunction
 from onceward.jsontext import dumps
 from onceward.replay.calls import Execution, Identified
 from onceward.replay.memory import Reach
-from onceward.values.arguments import unused_change
+from onceward.values.arguments import changeable_parameters, unused_change
 from onceward.values.callables import layers_of
 from onceward.values.classes import may_be_one_name
 from onceward.values.contents import Composite, Contents
-from onceward.values.fingerprints import fingerprint_of
+from onceward.values.fingerprints import Fingerprint, fingerprint_of
 from onceward.values.held import relevant
 from onceward.values.keys import ATOMS, digest
 from onceward.values.sources import package_of
@@ -40,6 +41,11 @@ class Subject(Composite):
     def parts(self) -> list[Any]:
         return [self.function]
 
+    @functools.cached_property
+    def changeable(self) -> Collection[str]:
+        """The parameters that its function may change in place."""
+        return changeable_parameters(layers_of(self.function)[-1])
+
 
 def exact_arguments(values: dict[str, Any], plain: bool) -> tuple[str, list[Any]]:
     """A hash of all that a function can see in its arguments, and the classes among them."""
@@ -58,36 +64,63 @@ def identify(step: Subject, classes: Sequence[Any], execution: Execution) -> Ide
     shape = contents.of(step.function)
     is_plain = isinstance(step.function, FunctionType) and not shape[1][1]
     reached = fingerprint_of([*contents.code, *classes], step.defined_at)
-    execution.fingerprints.add(reached)
-    body, has_state = execution.body, contents.mutable or bool(contents.variables)
-    both = [place for key, place in reached.mutables.items() if key in body.mutables]
-    shared = bool(both) or not contents.variables.isdisjoint(body.changes)
-    shared &= step.effect != "pure"
-    follows_body = shared or (step.is_closure and has_state)
     held = relevant(contents, reached.uses, home) if contents.held else {}
-    is_unseen = contents.opaque or contents.variables
+    data = "" if is_plain else digest(shape, held)[:12]
     holder = step.function.__self__ if isinstance(step.function, MethodType) else step
-    function = StepFunction(
+    is_outside = is_plain or execution.memory.names(holder)
+    variable = execution.body.names.get(id(holder), "")
+    key = (
+        reached,
+        data,
+        variable,
+        is_outside,
+        step.effect,
+        step.is_closure,
+        contents.mutable,
+        contents.opaque,
+        *contents.holders,
+    )
+    if not (known := execution.functions.get(key)):
+        mutables = execution.body.mutables
+        both = [place for x, place in reached.mutables.items() if x in mutables]
+        function = _function_of(step, contents, reached, execution, bool(both), data, variable)
+        names = {f"self{x}" if x[0] == "." else x: digest(part)[:12] for x, part in held.items()}
+        reach = Reach(step.function, home, reached, both)
+        has_state = bool(both or contents.mutable or contents.variables)
+        is_watched = has_state and (not is_outside or execution.memory.matters(reach))
+        function = replace(function, id=digest(function)[:12], held=names)
+        known = execution.functions[key] = function, reach if is_watched else None
+    if is_plain:  # What any other holds may differ at its next call.
+        execution.functions[step, *classes] = known
+    return known[0], known[1] and known[1]._replace(function=step.function)
+
+
+def _function_of(
+    step: Subject,
+    contents: Contents,
+    reached: Fingerprint,
+    execution: Execution,
+    shares_a_global: bool,
+    data: str,
+    variable: str,
+) -> StepFunction:
+    body, is_unseen = execution.body, contents.opaque or contents.variables
+    shared = shares_a_global or not contents.variables.isdisjoint(body.changes)
+    shared &= step.effect != "pure"
+    follows_body = shared or (step.is_closure and (contents.mutable or contents.variables))
+    return StepFunction(
         id="",
         origin=" ".join(_origin(x) for x in contents.code if isinstance(x, FunctionType)),
         code=reached.code,
         constants=reached.constants,
-        data="" if is_plain else digest(shape, held)[:12],
-        variable=body.names.get(id(holder), "") if is_unseen else "",
+        data=data,
+        variable=variable if is_unseen else "",
         arguments=execution.arguments_hash if is_unseen else "",
         holders=digest(contents.holders)[:12] if contents.holders and not contents.opaque else "",
         version=execution.version if follows_body else "",
         body_constants=body.constants if follows_body else {},
         keeps_history=shared or step.is_closure,
     )
-    key = digest(function)[:12]
-    if not (known := execution.functions.get(key)):
-        names = {f"self{x}" if x[0] == "." else x: digest(data)[:12] for x, data in held.items()}
-        known = execution.functions[key] = replace(function, id=key, held=names), None
-    found = known[0], Reach(step.function, home, reached, both) if both or has_state else None
-    if is_plain:  # What any other holds may differ at its next call.
-        execution.functions[step, *classes] = found
-    return found
 
 
 def with_passed(step: Subject, reach: Reach | None, passed: list[Any]) -> Reach:
@@ -99,8 +132,8 @@ def with_passed(step: Subject, reach: Reach | None, passed: list[Any]) -> Reach:
 
 
 def refuse_changed_arguments(step: Subject, arguments: dict[str, Any]) -> None:
-    written = layers_of(step.function)[-1]
-    for name, value in arguments.items():
+    for name in step.changeable:
+        written, value = layers_of(step.function)[-1], arguments.get(name)
         if type(value) not in ATOMS and (part := unused_change(written, name, value)):
             raise OncewardError(
                 "step.changed_memory",

@@ -18,7 +18,7 @@ from onceward.values.objects import (
     attributes_of,
     is_scalar,
 )
-from onceward.values.uses import Uses, covers, uses_of
+from onceward.values.uses import Uses, covers
 from onceward.values.variables import (
     Changed,
     Snapshot,
@@ -70,9 +70,21 @@ class Memory:
 
     def __init__(self, body: Fingerprint) -> None:
         self._body = body
-        self._uses: dict[Fingerprint, Uses] = {}
         self.lost: dict[int, dict[str, _Lost]] = {}
         """The changes that only a later step could miss, by the id of their holder and by name."""
+
+    def names(self, value: Any) -> bool:
+        """Whether the body names it outside itself, so that it was there before the run."""
+        return id(value) in self._surroundings
+
+    def matters(self, reach: Reach) -> bool:
+        """For a step from outside the run: whether the body looks at anything that it holds."""
+        body, variables = self._body.uses_beside(reach.code), reach.variables().values()
+        names = {x.name for x in variables} | {x.partition("[")[0] for x in reach.code.uses.changes}
+        names.update(name for x in variables for name in self._body.names_of(x.value))
+        wholes = {name for x in variables for name in self._body.names_of(x.holder)}
+        looks = {name.partition("[")[0] for name in body.reads | body.resets}
+        return not (names.isdisjoint(looks) and wholes.isdisjoint(body.passed | body.shown))
 
     def changes(
         self, reach: Reach, before: dict[tuple[str, str], tuple[Variable, Snapshot]], alone: bool
@@ -84,7 +96,8 @@ class Memory:
             if old.state == new.state and not new.is_partial:
                 continue
             if not covers(reach.code.uses.changes, name) and (
-                old.state == new.state or (not alone and covers(self._of_body(reach).changes, name))
+                old.state == new.state
+                or (not alone and covers(self._body.uses_beside(reach.code).changes, name))
             ):
                 continue
             in_place = key in before and before[key][0].value is variable.value
@@ -95,7 +108,7 @@ class Memory:
 
     def replay(self, call: str, reach: Reach, changes: Iterable[Changed]) -> None:
         """A call that made `changes` is being reused. Raises if the body may miss one."""
-        variables, body = reach.variables(), self._of_body(reach)
+        variables, body = reach.variables(), self._body.uses_beside(reach.code)
         for change in changes:
             owner, name, keys = change.owner, change.name, change.keys
             if not (variable := variables.get((owner, name)) or variables.get((owner, ""))):
@@ -131,11 +144,6 @@ class Memory:
             if lost.is_the_runs and reads and not refills:
                 raise _missed(lost.call, lost.change, f"{call} reads it, and was not run")
 
-    def _of_body(self, reach: Reach) -> Uses:
-        if reach.code not in self._uses:
-            self._uses[reach.code] = uses_of(self._body.functions, reach.code.functions)
-        return self._uses[reach.code]
-
     def _is_shown(self, variable: Variable, body: Uses) -> bool:
         names = self._body.names_of(variable.holder)
         return bool(attributes_of(variable.holder)) and not body.shown.isdisjoint(names)
@@ -146,8 +154,12 @@ class Memory:
         return is_global or (id(value) in self._outside and not _is_immutable(value))
 
     @cached_property
+    def _surroundings(self) -> dict[int, Any]:
+        return {id(value): value for value in self._body.surroundings}
+
+    @cached_property
     def _outside(self) -> dict[int, Any]:
-        return reachable_from(self._body.surroundings)
+        return reachable_from(self._surroundings.values())
 
 
 def _is_immutable(value: Any) -> bool:

@@ -22,9 +22,7 @@ _MAX_HELPERS = 3
 
 def unused_change(function: Any, name: str, value: Any, depth: int = 0) -> str:
     """The part of the parameter `name` that `function` changes and does not use, if any."""
-    if not isinstance(function, FunctionType) or depth > _MAX_HELPERS:
-        return ""
-    accesses = _by_parameter(function.__code__, function.__code__.co_filename).get(name, [])
+    accesses = changeable_parameters(function).get(name, []) if depth <= _MAX_HELPERS else []
     changes = [x for x in accesses if _only_changes(function, x, value, depth)]
     others = [x for x in accesses if x not in changes]
     for change in changes:
@@ -33,9 +31,14 @@ def unused_change(function: Any, name: str, value: Any, depth: int = 0) -> str:
     return ""
 
 
+def changeable_parameters(function: Any) -> dict[str, list[Access]]:
+    """The accesses of each parameter that it may change, and that it does not bind anew."""
+    code = function.__code__ if isinstance(function, FunctionType) else None
+    return _by_parameter(code, code.co_filename) if code else {}
+
+
 @functools.lru_cache(maxsize=4096)
 def _by_parameter(code: CodeType, filename: str) -> dict[str, list[Access]]:
-    """The accesses of each parameter that it may change, and that it does not bind anew."""
     nodes = (
         source_of(filename).functions_of(code) if is_users_file(filename, "", "onceward") else []
     )

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import enum
 import functools
 import inspect
 import re
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from datetime import datetime, time
 from hashlib import sha256
 from types import (
@@ -34,6 +33,7 @@ from onceward.values.objects import (
 )
 from onceward.values.signatures import Dependency
 from onceward.values.sources import (
+    Source,
     is_users_file,
     is_users_module,
     names_in,
@@ -176,16 +176,10 @@ class Contents:
             if name not in cached and name != "__weakref__"
         }
 
-    def _users_attributes(self, kind: type, found: dict[str, Any], record: bool) -> dict[str, Any]:
+    def _users_attributes(self, kind: Any, found: dict[str, Any], record: bool) -> dict[str, Any]:
         """Leave out what a base class from a library keeps, since that is opaque."""
-        assigned, is_mixed = set[str](), False
-        for base in kind.__mro__:
-            if is_users_module(module := sys.modules.get(base.__module__), self._home):
-                source = _source_of(str(getattr(module, "__file__", "")))
-                self._changed |= source.changed_names
-                assigned |= source.assigned_attributes
-            else:
-                is_mixed |= "__init__" in vars(base) and base.__module__ not in _STATELESS
+        changed, assigned, is_mixed = _class_facts(kind, self._home)
+        self._note(changed)
         if record or not is_mixed:
             return found
         self.opaque = True
@@ -193,11 +187,12 @@ class Contents:
 
     def _callable(self, value: Any) -> Any:
         if isinstance(value, functools.partial):
-            with self._handed_to(None):
-                return [self.of(value.func), self._bound_by(value)]
+            return self._whole(lambda: [self.of(value.func), self._bound_by(value)])
         if isinstance(value, MethodType):
-            with self._handed_to(value.__func__):
+            code = getattr(value.__func__, "__code__", None)
+            if code and is_users_file(code.co_filename, package_of(value), self._home):
                 return [self.of(value.__func__), self.of(value.__self__)]
+            return self._whole(lambda: [self.of(value.__func__), self.of(value.__self__)])
         if isinstance(value, BuiltinFunctionType):  # as in `log.append`, whose list is a variable
             owner = value.__self__
             free = owner is None or isinstance(owner, ModuleType | type)
@@ -214,17 +209,11 @@ class Contents:
         module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
         return [value.__name__, not is_users_module(module, self._home) and package_of(value)]
 
-    @contextlib.contextmanager
-    def _handed_to(self, function: Any) -> Iterator[None]:
-        """Keep an object whole, unless the source of `function` says what is read of it."""
-        apart = self._apart
-        self._apart &= isinstance(function, FunctionType) and is_users_file(
-            function.__code__.co_filename, package_of(function), self._home
-        )
-        try:
-            yield
-        finally:
-            self._apart = apart
+    def _whole(self, describe: Callable[[], Any]) -> Any:
+        """Take nothing apart, since no source of the user's says which parts are read."""
+        apart, self._apart = self._apart, False
+        described, self._apart = describe(), apart
+        return described
 
     def _held_by(self, function: FunctionType) -> Any:
         code = function.__code__
@@ -284,7 +273,13 @@ class Contents:
 
     def note_changes(self, filename: str) -> None:
         if not self._arguments:
-            self._changed |= _source_of(filename).changed_names
+            self._note(_source_of(filename).changed_names)
+
+    def _note(self, changed: set[str]) -> None:
+        if not self._changed:
+            self._changed = changed  # It is shared, and so never changed in place.
+        elif changed is not self._changed:
+            self._changed = self._changed | changed
 
     def _opaque(self, value: Any) -> str:
         self.opaque = self.mutable = True
@@ -325,6 +320,7 @@ def _first_sight(value: Any, by: Contents | None) -> _Sight:
         inner = Contents(by._home, apart=not isinstance(value, (*_CONTAINERS, tuple)))
         inner._open, inner._changed = by._open, by._changed
         seen.hash = digest(type(value).__name__, inner._inside(value))
+        by._changed = inner._changed
         inner.code, seen.contents = list({id(item): item for item in inner.code}.values()), inner
     _sights[id(value)] = seen
     if len(_sights) > MAX_REMEMBERED:
@@ -353,6 +349,20 @@ def _facts(code: Any, filename: str) -> tuple[set[str], set[str]]:
     defaults = [*zip(positional, given.defaults[::-1], strict=False)]
     defaults += [(a, d) for a, d in zip(given.kwonlyargs, given.kw_defaults, strict=True) if d]
     return source.changed_around(code), {a.arg for a, d in defaults if names_in([d])[0]}
+
+
+@functools.lru_cache(maxsize=1024)
+def _class_facts(kind: Any, home: str) -> tuple[set[str], set[str], bool]:
+    """What the files of a class change and assign to, and whether a library's base has state."""
+    sources, is_mixed = list[Source](), False
+    for base in kind.__mro__:
+        if is_users_module(module := sys.modules.get(base.__module__), home):
+            sources.append(_source_of(str(getattr(module, "__file__", ""))))
+        else:
+            is_mixed |= "__init__" in vars(base) and base.__module__ not in _STATELESS
+    changed = [source.changed_names for source in sources]
+    assigned = set[str]().union(*(source.assigned_attributes for source in sources))
+    return changed[0] if len(changed) == 1 else set[str]().union(*changed), assigned, is_mixed
 
 
 _source_of = functools.lru_cache(maxsize=256)(source_of)

@@ -20,6 +20,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from types import FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from onceward.values.callables import layers_of
 from onceward.values.contents import CODE, Composite, Contents
@@ -69,6 +70,7 @@ class Fingerprint:
         self.functions = Functions([], [])
         self._entries = {id(root) for root in roots}
         self._body = [] if into_steps else list(roots)
+        self._uses_beside = WeakKeyDictionary[Fingerprint, Uses]()
         self._aliases: dict[int, set[str]] = {}
         self.changes: set[str] = set()
         """The variables and attributes that its functions assign to or change in place."""
@@ -112,9 +114,18 @@ class Fingerprint:
 
     @property
     def surroundings(self) -> list[Any]:
-        """For a workflow's body: the workflow itself, and the values of the globals it names."""
+        """For a workflow's body: the workflow, and the values from outside it that it names."""
         variables = [_value_in(holder, name) for holder, name in self.mutables.values()]
+        functions = [x for root in self._body if isinstance(root, Composite) for x in root.parts()]
+        cells = [cell for x in functions for cell in getattr(x, "__closure__", None) or ()]
+        variables += [value for cell in cells for value in cell_contents(cell)]
         return [*self._body, *variables, *self.values]
+
+    def uses_beside(self, step: Fingerprint) -> Uses:
+        """What a workflow's body uses, when `step` is not taken for a part of it."""
+        if step not in self._uses_beside:
+            self._uses_beside[step] = uses_of(self.functions, step.functions)
+        return self._uses_beside[step]
 
     def names_of(self, value: Any) -> set[str]:
         """The names under which its code reaches a global, or an attribute of a module."""

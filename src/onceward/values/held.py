@@ -41,7 +41,8 @@ def relevant(
 def _is_read(held: Held, uses: Uses, home: str) -> bool:
     for label, owner in held.path:
         if owner is not None:
-            if "self" in uses.passed or _runs_a_library(owner, uses, home):
+            inherited = _inherited(owner, home)
+            if "self" in uses.passed or ".__call__" in inherited or inherited & uses.mentions:
                 return True
             if label not in uses.mentions:
                 return False
@@ -50,12 +51,13 @@ def _is_read(held: Held, uses: Uses, home: str) -> bool:
     return True
 
 
-def _runs_a_library(cls: type, uses: Uses, home: str) -> bool:
-    """Whether the code names a method that the class has from a library, such as `model_dump`."""
+@functools.lru_cache(maxsize=1024)
+def _inherited(cls: Any, home: str) -> set[str]:
+    """What a class has from libraries, such as `.model_dump`. That may read any attribute."""
     bases = [
         x for x in cls.__mro__[:-1] if not is_users_module(sys.modules.get(x.__module__), home)
     ]
-    return any(name[1:] in vars(base) for base in bases for name in (*uses.mentions, ".__call__"))
+    return {f".{name}" for base in bases for name in vars(base)}
 
 
 def methods_in(member: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -36,6 +37,8 @@ class Signature:
     `*args` is a tuple and `**kwargs` is a dict.
     """
 
+    _of_methods: Signature | None = None
+
     def __init__(self, function: Callable[..., Any], name: str = "", skip: int = 0) -> None:
         self._function, self._skip = function, skip
         self.name = name or callables.name_of(function)
@@ -53,8 +56,15 @@ class Signature:
 
     def of_method(self, method: Callable[..., Any]) -> Signature:
         """The signature of its function once that is bound to an object."""
-        made = Signature(method, self.name, self._skip)
-        made._local_names = self._local_names
+        if self._of_methods is None:
+            self._of_methods = first = Signature(method, self.name, self._skip)
+            first._local_names = self._local_names
+            # They are the same for every object, so they are worked out before it is copied.
+            with contextlib.suppress(OncewardError):
+                first.result, first._fields  # noqa: B018
+            first._function = self._function  # It must not keep the object alive.
+        made = copy.copy(self._of_methods)
+        made._function = method
         return made
 
     @property

@@ -35,6 +35,7 @@ def package_of(item: Any) -> str:
     return str(name).partition(".")[0]
 
 
+@functools.lru_cache(maxsize=4096)
 def is_users_file(filename: str, package: str, home: str) -> bool:
     """Installed code is the user's only if it is in `home`, the package of the step at hand."""
     if "site-packages" in filename or "dist-packages" in filename:
