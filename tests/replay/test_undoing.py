@@ -349,3 +349,22 @@ async def test_a_refund_undoes_a_key_whose_result_was_only_taken(
         run = await engine.run(order(2, True))
     [gate] = (await engine.resume(run, args={"cents": 3})).gates
     assert gate.tool == "charge" and "refund bad" in gate.message
+
+
+@pytest.mark.parametrize("changes", [False, True])
+async def test_a_question_is_asked_again_if_a_restored_effect_gives_another_result(
+    changes, engine, ship_or_refund, log
+):
+    @step(effect="idempotent")
+    async def upload() -> str:
+        return "the second link" if changes and log else "the first link"
+
+    @workflow
+    async def order(ctx) -> None:
+        ctx.log(await upload())
+        await ctx.ask("Is the page at that link right?")
+        await ship_or_refund("bad")
+
+    run = await engine.run(order())
+    run = await engine.resume(await engine.recover(run, answer={run.gates[0].id: "yes"}))
+    assert [gate.kind for gate in run.gates] == ["question"] * changes

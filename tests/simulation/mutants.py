@@ -331,3 +331,15 @@ def a_keyed_cleanup_stands_for_a_second_one(monkeypatch):
 @mutant("stale", focus="watched_saga idempotent")
 def a_restoring_effect_spares_what_followed_the_cleanup(monkeypatch):
     monkeypatch.setattr(ReplayIndex, "_after_a_cleanup", [])
+
+
+@mutant("stale", focus="saga map shared")
+def a_restoring_effects_result_is_no_part_of_the_history(monkeypatch):
+    start = EffectCall.start
+
+    async def without_drift(call, context, *args):
+        value = await start(call, context, *args)
+        context.record.drift = 0
+        return value
+
+    monkeypatch.setattr(EffectCall, "start", without_drift)

@@ -73,6 +73,10 @@ class Person:
             self._approve(gate)
         elif verdict == "reuse":
             oracle.reuse(earlier.split()[0], gate.earlier.result)
+            # An agent that is taken over brings the effects that it made.
+            for uses in self.world.plans.get(earlier, []) if gate.tool == "spawn" else ():
+                for use in uses:
+                    oracle.reuse(use.name, "")
         is_own = gate.tool != "spawn" and self.world.run and gate.line == self.world.run.line
         whole = bool(is_own) and gate.kind in ("approval", "repeat") and self.random.random() < 0.1
         if whole:

@@ -304,19 +304,24 @@ class EffectCall(Unrepeatable):
                 await self._announce(context)
             if self.effect == "once":
                 await self._intend(context, claim)
-            return await self.execute(context)
+            value = await self.execute(context)
+            if restored := self._restored:
+                # The body may pass a new result on, to a question or through a shared variable.
+                same = not context.record.error and dumps(value) == dumps(restored.value)
+                context.record.token = restored.token
+                context.record.drift = restored.drift if same else self.token(context.record)
+            return value
         finally:
             self.finish()
 
+    @property
+    def _restored(self) -> IndexedRecord | None:
+        """The undone record that an idempotent effect puts back. Later steps may then stand."""
+        return self.previous if self.undone_by and self.effect == "idempotent" else None
+
     async def _announce(self, context: CallContext) -> None:
         """Journal what this effect is about to make stale."""
-        # An idempotent effect that only puts back what was undone changes nothing for later calls.
-        restores = self.effect == "idempotent" and self.undone_by is not None
-        if restores and self.previous:
-            context.record.token = self.previous.token
-        if overtaken := context.index.overtake(
-            self.site.branch.path, self.previous if restores else None
-        ):
+        if overtaken := context.index.overtake(self.site.branch.path, self._restored):
             context.before_effects("void", Marked(overtaken))
         if self.is_cleanup:
             context.before_effects("cleanup", self.as_cleanup())

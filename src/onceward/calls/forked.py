@@ -24,6 +24,7 @@ def take_recorded(context: CallContext) -> bool:
     record, found.taken = context.record, True
     record.value, record.token, record.edited = found.value, found.token, found.edited
     record.error, record.handled, record.changed = found.error, found.handled, found.changed
+    record.drift = found.drift
     record.why = "the fork took the result of its source"
     if found.intent:
         record.intent = found.intent

@@ -54,6 +54,8 @@ class Record(Struct, omit_defaults=True, gc=False):
     """The part of `history` that a step may depend on. Format 1 did not store it."""
     token: int = 0
     """What receiving it adds to a branch's history."""
+    drift: int = 0
+    """What it adds to `history` alone, if it has an undone effect's token but another result."""
     code: str = ""
     """For a step, the id of its `StepFunction`."""
     inputs: str = ""

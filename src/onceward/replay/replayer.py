@@ -258,6 +258,8 @@ class Replayer(Execution):
         branch.receive(record.token, call.influence)
         if call.influence == "effect":
             branch.records.append(seq)
+            if record.drift:
+                branch.receive(record.drift, "none")
         if record.at > self.loop.now:
             self.loop.now = record.at
         if record.error:
