@@ -32,13 +32,13 @@ def mutant(*kinds, focus=""):
 
 
 def after_loading(monkeypatch, change):
-    load = ReplayIndex.__init__
+    load = ReplayIndex._load
 
-    def changed(ledger, *args):
-        load(ledger, *args)
+    async def changed(ledger, *args):
+        await load(ledger, *args)
         change(ledger)
 
-    monkeypatch.setattr(ReplayIndex, "__init__", changed)
+    monkeypatch.setattr(ReplayIndex, "_load", changed)
 
 
 @mutant("misplaced", "paid again", focus="map model")

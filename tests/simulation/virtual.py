@@ -60,6 +60,7 @@ def run_virtually(main, seed=0):
     with (
         mock.patch("os.urandom", Random(seed).randbytes),
         mock.patch("onceward.replay.replayer.SLICE_SECONDS", 60),
+        mock.patch("onceward.replay.index.LOAD_SLICE_SECONDS", 60),
         # These are drawn once in a process, so they would shift the ids of its first seed.
         mock.patch("onceward.values.contents.new_id", lambda: f"{Random().random()}"),
         mock.patch("onceward.execution.threads._Pool.submit", _run_inline),

@@ -285,11 +285,11 @@ async def test_a_new_postgres_finds_rows_through_the_index_that_suits(postgres_u
         keys = [(SCOPE, "run", "a"), (SCOPE, "run", "b")]
         await queries.lock_revisions(db, keys)
         await queries.get(db, SCOPE, "run", "a")
-        await queries.delete(db, schema.ROWS, keys)
+        await db.execute_all(queries.delete(db, schema.ROWS, keys))
 
     async def by_line(db):
         wanted = [Query("run", "line", newest_first=True, limit=1), Query("gate", "line")]
-        await queries.snapshot(db, SCOPE, "line", b"", wanted)
+        await queries.snapshot(db, SCOPE, "line", wanted)
 
     async def scans(work, db):
         await db.begin()

@@ -315,10 +315,13 @@ class Meter:
     def __init__(self, run: RunRow, index: ReplayIndex) -> None:
         self._index = index
         self._since = run.budget_from
-        self.spent = sum(self._by_task.values(), index.carried)
         own = [self._account(run.line, "the run", run.budget, self.spent)] if run.budget else []
         inherited = [Account(id, "a run that was deleted", None, self.spent) for id in run.payers]
         self.accounts = (*own, *inherited)
+
+    @cached_property
+    def spent(self) -> Usage:
+        return sum(self._by_task.values(), self._index.carried)
 
     def _account(self, id: str, name: str, budget: Budget, spent: Usage) -> Account:
         """Each tick has accounts of its own, so a limit that was raised for one does not last."""

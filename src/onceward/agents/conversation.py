@@ -110,18 +110,22 @@ class Conversation:
         """During a compaction, the text that its pieces are cut from."""
         self._opening, self._unread = opening, False
         self._messages: list[Message] = []
-        specs = [tool.spec for tool in tools.values()]
+        specs = [tool.spec for tool in tools.values()] if tools else []
         self._request = Request(self._messages, agent.instructions, specs, schema, agent.settings)
         # How a reply travels or is cached does not change what it says.
         sampling = msgspec.to_builtins(replace(agent.settings, stream=True, cache=True))
-        keyed = [t.spec for t in in_format_1(tools).values()] if began_in_format_1() else specs
-        self._shown: dict[str, Any] = {
-            "model": model.id,
-            "instructions": agent.instructions,
-            "tools": {t.name: digest(t.description, t.parameters)[:8] for t in keyed},
-            "output": schema,
-            "settings": sampling,
-        }
+        is_old = specs and began_in_format_1()
+        keyed = [tool.spec for tool in in_format_1(tools).values()] if is_old else specs
+        self._shown: dict[str, Any] = {"model": model.id}
+        """What the next turn's record shows of its request. Empty values are left out."""
+        if agent.instructions:
+            self._shown["instructions"] = agent.instructions
+        if keyed:
+            self._shown["tools"] = {t.name: digest(t.description, t.parameters)[:8] for t in keyed}
+        if schema:
+            self._shown["output"] = schema
+        if sampling:
+            self._shown["settings"] = sampling
         self.hash = digest(model.id, agent.instructions, keyed, schema, sampling)
         hidden = HIDDEN_PROMPT_BYTES + len(dumps([specs, schema])) if specs or schema else 0
         self.size = self._fixed = Size(0, text_bytes(agent.instructions) + hidden)
@@ -156,7 +160,8 @@ class Conversation:
             parts.append(self._clipped(result))
             self._heard.append(reference(result, self.agent.max_result) if recorded else parts[-1])
         if more:
-            self._shown["prompt"] = "\n".join(map(show, more))
+            if prompt := "\n".join(map(show, more)):
+                self._shown["prompt"] = prompt
             self._heard += [PROMPT] if len(more) == 1 and isinstance(more[0], Text) else more
         self._add(Message("user", (*parts, *more)))
 
@@ -169,7 +174,7 @@ class Conversation:
 
     async def hear(self) -> bool:
         """After an answer, add the prompts that wait to join the task. Says whether any did."""
-        return self.is_steered and self._steer(await Hear(self).run())
+        return self._steer(await Hear(self).run())
 
     def _steer(self, steering: Steering) -> bool:
         if self.lock and steering.parts:
@@ -215,12 +220,15 @@ class Conversation:
         )
 
     async def _ask(self) -> Reply:
-        arguments = {name: value for name, value in self._shown.items() if value}
+        arguments, self._shown = self._shown, {}
         if self.turns:
             arguments["turn"] = self.turns
-        self._shown = {}
         may_compact = (self._unread or self.turns > 0) and self.own[-1].role == "user"
-        while not isinstance(reply := await Turn(self, arguments, may_compact).run(), Reply):
+        while True:
+            reply = await (turn := Turn(self, arguments, may_compact)).run()
+            self.written, self.is_steered = (), turn.steered
+            if isinstance(reply, Reply):
+                break
             if isinstance(reply, Steering):
                 self._steer(reply)
             elif isinstance(reply, Overflow):
@@ -230,13 +238,17 @@ class Conversation:
                 self._stop(reply)
         self.turns += 1
         self.usage += reply.usage
-        self.citations += [c for p in reply.parts if isinstance(p, Text) for c in p.citations]
+        is_counted = reply.usage.input_tokens > 0
+        for part in reply.parts:
+            if isinstance(part, Text):
+                self.citations += part.citations
+            # With its own tools, a provider counts the conversation again after each use of one.
+            is_counted &= not isinstance(part, ProviderBlock)
         self._heard = []
         self._add(Message("assistant", reply.parts))
         if reply.stop != "refusal":
             self._accepted = len(self._all)
-        # With its own tools, a provider counts the conversation again after each use of one.
-        if reply.usage.input_tokens and not any(isinstance(p, ProviderBlock) for p in reply.parts):
+        if is_counted:
             self.size = Size(reply.usage.tokens)
         return reply
 
@@ -254,7 +266,7 @@ class Conversation:
         append(self.own, message)
         append(self._messages, message)
         self.hash = digest(self.hash, message)
-        self.size += Size(0, weigh(message.parts))
+        self.size = Size(self.size.tokens, self.size.fresh + weigh(message.parts))
 
     def _offer_pager(self) -> None:
         self.tools.setdefault(PAGER.name, Pager(self._whole, self.agent.max_result))
@@ -332,7 +344,7 @@ class Turn(_Request):
     def __init__(self, conversation: Conversation, arguments: Any, may_compact: bool) -> None:
         super().__init__(conversation.model, conversation.accounts, conversation.hash, arguments)
         self._conversation, self._may_compact = conversation, may_compact
-        self.batch, self._steered = conversation.agent.batch, False
+        self.batch, self.steered = conversation.agent.batch, False
 
     async def perform(self, context: CallContext) -> Any:
         conversation = self._conversation
@@ -364,11 +376,6 @@ class Turn(_Request):
         heard = self._conversation._heard
         return msgspec.to_builtins({"interrupted": True, "parts": [Text(text)], "heard": heard})
 
-    async def run(self) -> Any:
-        reply, conversation = await super().run(), self._conversation
-        conversation.written, conversation.is_steered = (), self._steered
-        return reply
-
     def _overflow(self, context: CallContext, share: float) -> Any:
         context.record.kind, context.record.arguments = "overflow", {}
         return msgspec.to_builtins(self._conversation.plan(share))
@@ -378,7 +385,7 @@ class Turn(_Request):
             return msgspec.convert(record.value, Overflow)
         if record.kind == Hear.kind:
             return msgspec.convert(record.value, Steering)
-        self._steered = "steered" in record.value
+        self.steered = "steered" in record.value
         stored_in = record.run.format if isinstance(record, IndexedRecord) else FORMAT
         self._conversation.reply_is_format_1 = stored_in == 1
         return super().decode(record)

@@ -198,6 +198,8 @@ class TaskFailed(OncewardError):
 
 
 def parts_of(prompt: Prompt) -> list[Text | Media]:
+    if type(prompt) is str:
+        return [Text(prompt)]
     items = prompt if isinstance(prompt, list | tuple) else [prompt]
     if not items or not all(isinstance(item, str | Media) for item in items):
         raise OncewardError(

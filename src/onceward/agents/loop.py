@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from typing import Any
 
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ from onceward.values.stored_errors import failure_of
 
 CONCURRENT_TOOLS = 16
 CUT_SHORT = "Your reply hit the token limit and was cut short. Nothing was run. Be briefer."
+_NO_LIMIT = contextlib.nullcontext()
 _STOPPED = Failure("session.interrupted", "The task that it joined was cancelled.")
 
 
@@ -45,7 +47,7 @@ async def run_task(
     run = site.execution.run
     check_on_busy(on_busy, session)
     lock = None if session is None else lock_for(run, session, services.sessions, opening, on_busy)
-    tools, output = await _gather_tools(agent), Output(agent.output)
+    tools, output = await _gather_tools(agent) if agent.tools else {}, Output(agent.output)
     conversation = Conversation(
         agent, services.models.bind(agent.model), tools, output.schema, opening
     )
@@ -55,15 +57,19 @@ async def run_task(
     id = site.execution.task_id(id, site, label, conversation.prompt)
     session = session or f"{run.line}.{id}"
     accounts = conversation.accounts = services.meter.open(id, name, agent.budget, payers())
-    frame = outer or Frame((), session, session, 0, 0, [])
-    framed = FRAME.set(replace(frame, accounts=accounts, session=session))
+    framed = FRAME.set(
+        replace(outer, accounts=accounts, session=session)
+        if outer
+        else Frame(accounts, session, session, 0, 0, [])
+    )
     entered = CALL_SITE.set(replace(site, task=id, label=label))
-    listens = prompt_is_mail or any(getattr(item, "reads_mail", False) for item in agent.tools)
-    around = AROUND_CALLS.set(lock.interrupter if lock else AROUND_CALLS.get())
-    limit, outcome = asyncio.timeout(agent.timeout), Outcome(id, error=_STOPPED)
+    listens = prompt_is_mail or (bool(agent.tools) and any(map(_reads_mail, agent.tools)))
+    around = AROUND_CALLS.set(lock.interrupter) if lock else None
+    limit = None if agent.timeout is None else asyncio.timeout(agent.timeout)
+    outcome = Outcome(id, error=_STOPPED)
     try:
         try:
-            async with limit:
+            async with limit or _NO_LIMIT:
                 if lock and (joined := await lock.take()):
                     return await _result_of(joined, output, session)
                 if lock:
@@ -82,19 +88,24 @@ async def run_task(
                 services.sessions.finished[session] = conversation.hash
         return TaskResult(value, id, session, outcome.usage, citations=outcome.citations)
     except Exception as error:
-        if limit.expired():
+        if limit and limit.expired():
             site.execution.blame(site.branch, error)
         failure = _failure(error, agent, limit)
         failure = replace(failure, message=f"A{name[1:]} failed: {failure.message}")
         raise TaskFailed(TaskResult(None, id, session, conversation.usage, failure)) from error
     finally:
-        AROUND_CALLS.reset(around)
+        if around:
+            AROUND_CALLS.reset(around)
         CALL_SITE.reset(entered)
         FRAME.reset(framed)
 
 
-def _failure(error: Exception, agent: Agent[Any], limit: asyncio.Timeout) -> Failure:
-    if limit.expired():
+def _reads_mail(item: object) -> bool:
+    return getattr(item, "reads_mail", False)
+
+
+def _failure(error: Exception, agent: Agent[Any], limit: asyncio.Timeout | None) -> Failure:
+    if limit and limit.expired():
         return Failure("agent.timeout", f"It took over {agent.timeout:g} s.")
     return failure_of(error)
 
@@ -111,7 +122,7 @@ async def _converse(
     agent: Agent[Any], conversation: Conversation, output: Output, mailbox: str
 ) -> tuple[Any, str]:
     """The task's output, and the text that it was read from."""
-    slots, retries = asyncio.Semaphore(CONCURRENT_TOOLS), agent.output_retries
+    slots, retries = None, agent.output_retries
     for turn in range(1, agent.max_turns + 1):
         reply = await conversation.reply()
         calls, tools = reply.calls, conversation.tools
@@ -120,12 +131,14 @@ async def _converse(
             tools, source = in_format_1(tools), None
         if calls and reply.stop == "end":
             conversation.answers = [Answer(call) for call in calls]
+            slots = slots or asyncio.Semaphore(CONCURRENT_TOOLS)
             results = await use_tools(conversation.answers, tools, slots, source)
             # Mail is left where it is when no turn remains to answer it.
             news = await collect(mailbox) if mailbox and turn < agent.max_turns else ()
             conversation.say(results, news)
             continue
-        if not calls and turn < agent.max_turns and await conversation.hear():
+        may_hear = conversation.is_steered and not calls and turn < agent.max_turns
+        if may_hear and await conversation.hear():
             continue
         try:
             return await _final(reply, output, source), reply.text

@@ -35,7 +35,7 @@ WITHHELD = "This result is left out, because the provider refused the request th
 SUMMARY = "[What came before, in summary. The task that you are on follows.]\n"
 
 
-class Size(Struct, frozen=True, array_like=True):
+class Size(Struct, frozen=True, array_like=True, gc=False):
     """How long a conversation is: what a provider has counted, and what was added since."""
 
     tokens: int = 0
@@ -63,9 +63,10 @@ def weigh(parts: Iterable[Part]) -> int:
     """Their bytes. An image or a document weighs an allowance, since its tokens are unknown."""
     total = 0
     for part in parts:
-        if isinstance(part, Text | ToolResult):
+        if isinstance(part, Text):
             total += text_bytes(part.text)
-            total += weigh(part.media) if isinstance(part, ToolResult) else 0
+        elif isinstance(part, ToolResult):
+            total += text_bytes(part.text) + weigh(part.media)
         elif not isinstance(part, Media):
             total += len(dumps(part))
         elif part.media_type.startswith("image/"):

@@ -16,10 +16,10 @@ _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 class Output:
     def __init__(self, shape: Any) -> None:
-        self._codec = None if isinstance(shape, dict) else codec_for(shape)
         self.schema: dict[str, Any] | None = None
         if shape is str:
             return
+        self._codec = None if isinstance(shape, dict) else codec_for(shape)
         self.plain = self._codec.schema if self._codec else _checked(shape)
         # Providers want an object at the root.
         self._wrapped = self.plain.get("type") != "object"

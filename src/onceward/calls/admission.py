@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from onceward.calls.plain_steps import PlainStep
 from onceward.execution.concurrency import Slots
 from onceward.execution.context import CallContext
@@ -19,16 +21,18 @@ class Admission:
             await slots.take()
             self._slots = slots
 
-        async def take_thread() -> float:
-            if not step.signature.is_async:
-                self.thread = await context.take_thread()
-            return 1 / step.rate if step.rate else 0.0
-
         # The rate comes last, so that calls which it has spaced out do not queue up again.
         if step.rate:
-            await context.limits.pacer(step.name, context.scope).wait(take_thread)
-        else:
-            await take_thread()
+            pacer = context.limits.pacer(step.name, context.scope)
+            await pacer.wait(partial(self._take_thread, step, context))
+        elif not step.signature.is_async:
+            await self._take_thread(step, context)
+
+    async def _take_thread(self, step: PlainStep, context: CallContext) -> float:
+        """Returns the seconds until the next call may start."""
+        if not step.signature.is_async:
+            self.thread = await context.take_thread()
+        return 1 / step.rate if step.rate else 0.0
 
     def release(self) -> None:
         thread, slots, self.thread, self._slots = self.thread, self._slots, None, None

@@ -69,7 +69,7 @@ def _program_for(launcher: Launcher, run: RunRow, given: Sequence[Program[Any]])
 async def _departure(
     launcher: Launcher, run: RunRow, snapshot: LineSnapshot, program: Program[Any]
 ) -> Departure | None:
-    runtime, known = launcher.runtime, snapshot.copy().known_to(run)
+    runtime, known = launcher.runtime, await snapshot.copy().known_to(run)
     workload = runtime.workload(program, run, ChildRuns())
     return await Recovery(run, known.index, known.gates, runtime.clock, workload).rehearse()
 

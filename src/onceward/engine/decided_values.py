@@ -59,5 +59,5 @@ async def _check_by_replay(
     snapshot = await snapshot_of(runtime.store, scope, gate.line)
     run = await snapshot.run.fill(runtime.store, scope) if snapshot.run else None
     if run and (program := program or runtime.programs.find(run)):
-        known, workload = snapshot.known_to(run), runtime.workload(program, run, ChildRuns())
+        known, workload = await snapshot.known_to(run), runtime.workload(program, run, ChildRuns())
         await DryRun(run, known.index, known.gates, runtime.clock, workload).check(gate)

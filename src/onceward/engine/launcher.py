@@ -126,7 +126,7 @@ class Launcher:
     async def begin(self, run: RunRow, program: Program[Any]) -> asyncio.Task[RunRow]:
         run.version = version_of(program)
         lease = await self.acquire(None, run, lambda: run.put("arguments"))
-        return self.runtime.launch(lease, run, program, known=Known(ReplayIndex([], run), Gates()))
+        return self.runtime.launch(lease, run, program, known=Known(ReplayIndex(run), Gates()))
 
     async def create(
         self, run: RunRow, keyed: bool, attempt: Callable[[], Awaitable[T]]
@@ -204,18 +204,19 @@ class Launcher:
             stored = len(snapshot.entries)
             run = await self._successor(source, snapshot, program, revision)
             if source.status == "running":  # Its process died before storing what it had spent.
-                source.usage, source.saved = _spent(ReplayIndex(list(snapshot.entries), source))
+                index = await ReplayIndex.of(list(snapshot.entries), source)
+                source.usage, source.saved = index.paid.get(source.id, Usage()), index.saved
             # The journal is read first, so that one which cannot be understood changes nothing.
             writes: list[Write] = []
             if revision.keep:
-                keeping = self._dry_run(Keeping, run, program, snapshot.copy(), revision)
+                keeping = await self._dry_run(Keeping, run, program, snapshot.copy(), revision)
                 await keeping.preview(source.id)
                 snapshot.entries.extend(keeping.entries())
                 if stopped:
                     writes += await self._stop_again(source, run, keeping)
             if opening := snapshot.entries[stored:]:
                 writes.append(Append(line, opening))
-            known = with_labels_checked(snapshot.known_to(run), revision)
+            known = with_labels_checked(await snapshot.known_to(run), revision)
             writes += supersede(source, run, known.gates)
             lease = await self.acquire(seen, run, lambda: [*writes, *run.put("arguments")])
             known.cancelling = stopped
@@ -244,7 +245,8 @@ class Launcher:
         program = revision.program or self.runtime.programs.require(source)
         run = await self._successor(source, snapshot, program, revision)
         kind = Keeping if revision.keep else DryRun
-        plan = await self._dry_run(kind, run, program, snapshot, revision).preview(source.id)
+        dry_run = await self._dry_run(kind, run, program, snapshot, revision)
+        plan = await dry_run.preview(source.id)
         # What comes after the place where a run stopped has never been recorded.
         return (
             replace(plan, open_ended=True) if plan.live and source.status != "completed" else plan
@@ -260,18 +262,18 @@ class Launcher:
         """
         run = successor(self.runtime, source, program, asked)
         if began_in_format_1(line.entries):
-            finder = self._dry_run(Format1Cleanups, source, program, line.copy(), Revision())
+            finder = await self._dry_run(Format1Cleanups, source, program, line.copy(), Revision())
             line.entries.extend(await finder.entries())
         if run.retry_from < run.created_at and any(x.kind == "cleanup" for x in line.entries):
-            check = self._dry_run(CleanupCheck, run, program, line.copy(), asked)
+            check = await self._dry_run(CleanupCheck, run, program, line.copy(), asked)
             if await check.misses_a_cleanup():
                 run.retry_from = run.created_at
         return run
 
-    def _dry_run(
+    async def _dry_run(
         self, kind: type[D], run: RunRow, program: Program[Any], line: LineSnapshot, asked: Revision
     ) -> D:
-        known = with_labels_checked(line.known_to(run), asked)
+        known = with_labels_checked(await line.known_to(run), asked)
         workload = self.runtime.workload(program, run, ChildRuns())
         return kind(run, known.index, known.gates, self.runtime.clock, workload)
 
@@ -308,7 +310,7 @@ class Launcher:
             puts = [gates.decision(*item) for item in decisions.items()]
             for put in puts:
                 await check_values(self.runtime, self.scope, gate_of(put.row), program)
-            known = snapshot.known_to(run) if snapshot else None
+            known = await snapshot.known_to(run) if snapshot else None
             uncancelled = Remove(CANCEL, run.id, 0)  # It conflicts with a request to stop.
             with contextlib.suppress(Conflict):
                 lease = await self.acquire(seen, run, lambda: [*puts, uncancelled, *run.put()])
@@ -403,7 +405,7 @@ class Launcher:
         snapshot = await snapshot_of(self.store, self.scope, run.line)
         if _is_unwinding(run, snapshot, Revision()):
             return True
-        return must_clean_up(snapshot.known_to(run).index)
+        return must_clean_up((await snapshot.known_to(run)).index)
 
     async def _hold(self, seen: Lease | None, run: RunRow, *writes: Write) -> Lease:
         """Writing the row with the grant shows that it is still as it was read."""
@@ -443,10 +445,6 @@ def _cancelling(run: RunRow) -> OncewardError:
         f"Run {run.id} was stopped, and its cleanup is unfinished. Resume it as it is, "
         "or give the cleanup up with: onceward cancel --force",
     )
-
-
-def _spent(index: ReplayIndex) -> tuple[Usage, Usage]:
-    return index.paid.get(index.run.id, Usage()), index.saved
 
 
 def _claimed(holder: RunRow) -> OncewardError:

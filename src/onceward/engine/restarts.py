@@ -36,7 +36,7 @@ async def start_afresh(
     scope, line = lease.scope, lease.line
     snapshot = await patiently(partial(snapshot_of, store, scope, line), timeout)
     batches = await patiently(partial(batches_of, store, scope, line), timeout)
-    worktrees, index = worktrees_in(line, snapshot.entries), snapshot.known_to(run).index
+    worktrees, index = worktrees_in(line, snapshot.entries), (await snapshot.known_to(run)).index
     # Positions go on rising, so that cursors stay valid and no two journals share a root.
     position = index.last + 1
     root = f"/{identifier(line, position)[:16]}"

@@ -349,7 +349,7 @@ class Runtime:
 
     async def _recall(self, scope: str, run: RunRow) -> Known:
         read = partial(snapshot_of, self.store, scope, run.line)
-        return (await patiently(read, self.timing.append_timeout)).known_to(run)
+        return await (await patiently(read, self.timing.append_timeout)).known_to(run)
 
     async def _take_over(self, lease: Lease, run: RunRow) -> Known | None:
         """Mark a claimed run as running. Returns None if it was failed or put off instead."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -33,9 +34,9 @@ class LineSnapshot(NamedTuple):
         """For another `known_to`. The gates are shared."""
         return self._replace(entries=list(self.entries))
 
-    def known_to(self, run: RunRow) -> Known:
+    async def known_to(self, run: RunRow) -> Known:
         """The line as `run` sees it. This empties `entries`, so it can be called only once."""
-        return Known(ReplayIndex(self.entries, run), self.gates, run.id in self.cancelling)
+        return Known(await ReplayIndex.of(self.entries, run), self.gates, run.id in self.cancelling)
 
 
 async def snapshot_of(store: Store, scope: str, line: str) -> LineSnapshot:
@@ -44,7 +45,9 @@ async def snapshot_of(store: Store, scope: str, line: str) -> LineSnapshot:
     found = await store.snapshot(scope, line, wanted)
     (runs, decisions, news, requests), gates = found.rows, Gates()
     gates.news.update(row.key for row in news)
-    for row in decisions:
+    for count, row in enumerate(decisions, 1):
         gates.learn(row)
+        if count % 1000 == 0:
+            await asyncio.sleep(0)
     run = run_of(runs[0]) if runs else None
     return LineSnapshot(found.lease, run, gates, [row.key for row in requests], found.entries)

@@ -428,4 +428,9 @@ def _is_unchanged(new: Record, old: IndexedRecord) -> bool:
     """Whether storing `new` would only add a second copy of `old`."""
     if old.void or old.error or new.error or new.gate or new.usage or new.token != old.token:
         return False
-    return new.worktree == old.worktree and dumps(new.value) == dumps(old.value)
+    return new.worktree == old.worktree and _is_same_json(new.value, old.value)
+
+
+def _is_same_json(one: Any, other: Any) -> bool:
+    """Unlike `==`, this tells 1 from true, and one order of keys from another."""
+    return bool(one == other) and (type(one) is str or dumps(one) == dumps(other))

@@ -28,7 +28,7 @@ class Citation(Struct, frozen=True, omit_defaults=True):
 
 
 # Request keys are hashes of these structs, so a field that is added must be omitted by default.
-class Text(Struct, frozen=True, tag="text", omit_defaults=True):
+class Text(Struct, frozen=True, tag="text", omit_defaults=True, gc=False):
     text: str
     citations: tuple[Citation, ...] = ()
 

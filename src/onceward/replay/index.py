@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
+import time
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -32,11 +33,12 @@ from onceward.stores.protocol import GAP, Entry
 STEP_EFFECTS = ("read", "idempotent", "once")
 PART_OF_STEP = "part"
 """The effect in the record of a request that a step made. It holds a cost, and is never reused."""
+LOAD_SLICE_SECONDS = 0.005
+_FREE = Usage()
 Rank = tuple[int, int, int]
 
 
-class _Reuse(Struct, eq=False):
-    seq: int
+class _Reuse(Struct):
     age: int
     mine: bool
     at: float
@@ -47,11 +49,11 @@ class _Reuse(Struct, eq=False):
 class ReplayIndex:
     """A line's journal as one run sees it when it starts. What it then writes is not added."""
 
-    def __init__(self, entries: list[Entry], run: RunRow) -> None:
-        """Empties `entries` as it reads, so that no payload is in memory twice."""
+    def __init__(self, run: RunRow) -> None:
+        """The index of an empty journal."""
         self.run = run
-        self.last = entries[-1].seq if entries else 0
-        self.size = sum(map(len, map(attrgetter("data"), entries)))
+        self.last = self.size = 0
+        """The journal's last position, and its bytes."""
         self.own_format = 0
         """The format in which this run last began to write, or 0 if it has written nothing."""
         self.format_1_until = 0
@@ -98,14 +100,25 @@ class ReplayIndex:
         self.latest: dict[str, int] = {}
         """For a key, the position of its last intent."""
         self._doubts: dict[str, list[IndexedIntent]] = {}
-        if entries:
-            entries.reverse()
-            self._load(entries.pop() for _ in range(len(entries)))
 
-    def _load(self, entries: Iterable[Entry]) -> None:
-        attempts, reuses, intents = Attempts(), dict[int, _Reuse](), dict[int, IndexedIntent]()
+    @classmethod
+    async def of(cls, entries: list[Entry], run: RunRow) -> ReplayIndex:
+        """Empties `entries` as it reads, so that no payload is in memory twice."""
+        index = cls(run)
+        if entries:
+            index.last, index.size = entries[-1].seq, sum([len(x.data) for x in entries])
+            entries.reverse()
+            await index._load(entries.pop() for _ in range(len(entries)))
+        return index
+
+    async def _load(self, entries: Iterable[Entry]) -> None:
+        attempts, reuses, intents = Attempts(), list[_Reuse](), dict[int, IndexedIntent]()
         part, begin, age, mine = "", Begin(FORMAT, 0.0, ""), 0, False
+        pause_at = time.monotonic() + LOAD_SLICE_SECONDS
         for entry, kind, item in read(entries):
+            if (kind != "result" or entry.seq % 64 == 0) and time.monotonic() > pause_at:
+                await asyncio.sleep(0)  # The process's other runs go on meanwhile.
+                pause_at = time.monotonic() + LOAD_SLICE_SECONDS
             if kind == GAP:
                 self.damaged = True
                 continue
@@ -117,10 +130,8 @@ class ReplayIndex:
                 self._add_record(item, part, mine)
                 attempts.answer(part, item.key)
             elif kind == "reused":
-                # Only a record's last reuse counts, so a long line of resumes costs little more.
                 records = array("q", item.records)
-                reuse = _Reuse(entry.seq, age, mine, begin.created_at, item.after, records)
-                reuses.update(dict.fromkeys(item.records, reuse))
+                reuses.append(_Reuse(age, mine, begin.created_at, item.after, records))
             elif kind == "intent":
                 item.seq, item.run_id, item.run = entry.seq, part, begin
                 intents.pop(item.repeats, None)
@@ -141,7 +152,7 @@ class ReplayIndex:
             if begin.format == 1:
                 self.format_1_until = entry.seq
         self.lost = attempts.lost()
-        self._rank(reuses)
+        await self._rank(reuses)
         for intent in intents.values():
             if intent.record is None:
                 self._doubts.setdefault(intent.key, []).append(intent)
@@ -162,7 +173,7 @@ class ReplayIndex:
         if record.intent and (intent := self.executions.all.get(record.intent)):
             intent.record, intent.last_taken = intent.record or record, record
         if record.usage:
-            self.paid[part] = self.paid.get(part, Usage()) + record.usage
+            self.paid[part] = self.paid.get(part, _FREE) + record.usage
         if record.kind == "timer":
             self.timers.pop(record.key, None)
         elif record.replaces or record.kind == "agent":
@@ -213,17 +224,26 @@ class ReplayIndex:
                         upgrade.inputs,
                     )
 
-    def _rank(self, reuses: dict[int, _Reuse]) -> None:
+    async def _rank(self, reuses: list[_Reuse]) -> None:
         """Place each reused record where the last run to reuse it released it."""
-        released = 0
-        for reuse in sorted(set(reuses.values()), key=lambda reuse: reuse.seq):
-            for seq in reuse.records:
-                if reuses[seq] is reuse and (record := self.records.get(seq)):
-                    released += 1
-                    record.rank, record.reused_at = (reuse.age, reuse.after, released), reuse.at
-                    if reuse.mine:
-                        self.own[record.key] = record
-                        self.saved += record.usage or Usage()
+        unplaced, released = (
+            set(self.records if reuses else ()),
+            sum(len(x.records) for x in reuses) + 1,
+        )
+        own: list[IndexedRecord] = []
+        for reuse in reversed(reuses):
+            placed = unplaced.intersection(reuse.records)
+            unplaced -= placed
+            for seq in filter(placed.__contains__, reversed(reuse.records)) if placed else ():
+                released -= 1
+                record = self.records[seq]
+                record.rank, record.reused_at = (reuse.age, reuse.after, released), reuse.at
+                own += [record] if reuse.mine else ()
+            if len(reuse.records) > 1000:
+                await asyncio.sleep(0)
+        for record in reversed(own):
+            self.own[record.key] = record
+            self.saved += record.usage or Usage()
 
     def rekey(self, record: IndexedRecord, key: str) -> None:
         """Let an earlier run's record stand under another key too, and prefer it there."""

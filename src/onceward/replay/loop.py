@@ -113,7 +113,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
                     raise _never_idle(ready[0])
                 for _ in range(len(ready)):
                     handle = ready.popleft()
-                    if not handle.cancelled():
+                    if not handle._cancelled:
                         try:  # noqa: SIM105
                             handle._run()
                         except SystemExit:  # it stays on its task, and fails only this run
@@ -191,8 +191,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     def time(self) -> float:
         return self.now
 
-    def get_debug(self) -> bool:
-        return False
+    get_debug = staticmethod(bool)  # It gives False, and asyncio asks for each future and callback.
 
     def get_task_factory(self) -> None:
         return None

@@ -31,7 +31,7 @@ from onceward.replay.matching import match
 from onceward.replay.stopping import missed_wait
 from onceward.values.codecs import summarise
 
-SLICE_SECONDS = 0.02
+SLICE_SECONDS = 0.005
 """How long a workflow may keep the host's loop from heartbeats and other runs."""
 
 
@@ -62,7 +62,8 @@ class Replayer(Execution):
         self.unstarted: list[ReplayedCall] = []
         self.committed: deque[tuple[ReplayedCall, Record, int]] = deque()
         """Live results that are durable and not yet released, each with its position."""
-        self._replayable: list[tuple[Any, ReplayedCall, IndexedRecord, Any]] = []
+        self._replayable: list[tuple[int, int, int, ReplayedCall, IndexedRecord, Any]] = []
+        """A heap of matched calls, each after its record's rank."""
         self.due: tuple[Rank, Callable[[], object]] | None = None
         """Something to do at its recorded place: before any record from that rank on."""
         self._failures: dict[int, BaseException] = {}
@@ -138,7 +139,7 @@ class Replayer(Execution):
                 if call.is_from_elsewhere:
                     self._reuse(call, record, value)
                 else:
-                    heappush(self._replayable, (record.rank, call, record, value))
+                    heappush(self._replayable, (*record.rank, call, record, value))
                 return future
         self.unstarted.append(call)
         for timeout in TIMEOUTS.get():
@@ -151,7 +152,7 @@ class Replayer(Execution):
     def confirm(self, call: ReplayedCall, record: IndexedRecord) -> None:
         """A live call came out exactly as `record`, which is released in its place."""
         record.taken = True
-        heappush(self._replayable, (record.rank, call, record, call.decode(record)))
+        heappush(self._replayable, (*record.rank, call, record, call.decode(record)))
         self.schedule()
 
     def classify(self, call: ReplayedCall) -> None:
@@ -199,7 +200,7 @@ class Replayer(Execution):
                     self._scheduled = False
                     return
                 replayable = self._replayable
-                if (due := self.due) and (not replayable or due[0] <= replayable[0][0]):
+                if (due := self.due) and (not replayable or due[0] <= replayable[0][:3]):
                     self.due = None
                     due[1]()
                 elif replayable:
@@ -223,7 +224,7 @@ class Replayer(Execution):
             self.fault(error)
 
     def _release_replayed(self) -> None:
-        _, call, record, value = heappop(self._replayable)
+        _, _, _, call, record, value = heappop(self._replayable)
         if call.restarts(record):
             self.unstarted.append(call)
         else:

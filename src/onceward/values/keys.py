@@ -40,7 +40,7 @@ def _hash(value: object) -> bytes:
 
 def digest(*parts: object) -> str:
     """120 bits of a hash of JSON data, as 20 characters."""
-    return b2a_base64(_hash(parts)[:15], newline=False).decode()
+    return b2a_base64(_hash(parts))[:20].decode()
 
 
 def identifier(*parts: object) -> str:

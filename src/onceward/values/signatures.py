@@ -166,7 +166,7 @@ class Signature:
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments of a Python call, by name. Raises `TypeError` like a call."""
         if self._by_place and not kwargs and len(args) == len(self.parameters):
-            return dict(zip(self.parameters, args, strict=True))
+            return dict(zip(self.parameters, args))  # noqa: B905  (`strict` doubles its cost)
         try:
             arguments = dict(self._signature.bind_partial(*args, **kwargs).arguments)
             for name in self.required:
@@ -267,7 +267,8 @@ class Signature:
 
     def omits_generated(self, arguments: dict[str, Any]) -> bool:
         """Whether the arguments leave out a parameter whose default may differ each time."""
-        return any(p.generates and name not in arguments for name, p in self._fields.items())
+        fields = self._fields
+        return bool(fields) and any(p.generates and n not in arguments for n, p in fields.items())
 
     def generate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The stored form of a new default for each such parameter."""

@@ -44,6 +44,9 @@ class TaskOptions(Options, total=False):
     on_busy: OnBusy
 
 
+_OF_TASK = TaskOptions.__annotations__.keys() - Options.__annotations__.keys()
+
+
 def split_task(
     first: Agent[Any] | Prompt, second: Prompt | None, options: dict[str, Any]
 ) -> tuple[Agent[Any], Prompt, dict[str, Any]]:
@@ -52,8 +55,9 @@ def split_task(
         raise OncewardError("agent.invalid", "Give a prompt, or an Agent and then a prompt.")
     agent, prompt = (first, second) if isinstance(first, Agent) else (NAMELESS, first)
     assert prompt is not None
-    own = TaskOptions.__annotations__.keys() - Options.__annotations__.keys()
-    task = {name: value for name in own if (value := options.pop(name, None)) is not None}
+    if not options:
+        return agent, prompt, options
+    task = {name: value for name in _OF_TASK if (value := options.pop(name, None)) is not None}
     return agent.using(**options), prompt, task
 
 

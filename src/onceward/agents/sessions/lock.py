@@ -80,10 +80,12 @@ class _Guest(NamedTuple):
 
 
 def check_on_busy(on_busy: object, session: str | None) -> None:
+    if on_busy == "queue":
+        return
     if on_busy not in get_args(OnBusy):
         choices = "'queue', 'steer' or 'interrupt'"
         raise OncewardError("agent.invalid", f"on_busy is {choices}, not {on_busy!r:.80}.")
-    if session is None and on_busy != "queue":
+    if session is None:
         raise OncewardError("agent.invalid", "on_busy is for a task in a session. Give session=.")
 
 

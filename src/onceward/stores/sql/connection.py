@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 T = TypeVar("T")
 Args = list[Any]
 Values = Sequence[Sequence[Any]]
+Statement = tuple[str, Sequence[Any]]
 
 
 class Table(NamedTuple):
@@ -43,6 +44,11 @@ class Connection(ABC):
     @abstractmethod
     async def execute(self, sql: str, args: Sequence[Any] = ()) -> int:
         """Run a statement and return the number of rows that it wrote."""
+
+    async def execute_all(self, writes: Sequence[Statement]) -> None:
+        """Run writes that touch different rows, in any order."""
+        for write in writes:
+            await self.execute(*write)
 
     @abstractmethod
     async def begin(self) -> None:

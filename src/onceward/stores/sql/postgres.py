@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from onceward.errors import require
 from onceward.stores.errors import store_error
 from onceward.stores.sql import schema
-from onceward.stores.sql.connection import Args, Table, Values
+from onceward.stores.sql.connection import Args, Statement, Table, Values
 from onceward.stores.sql.notifications import NotifyRelay
 from onceward.stores.sql.remote import ANSWER_SECONDS, STALL_SECONDS, RemoteConnection, RemoteStore
 from onceward.stores.sql.urls import invalid_url, parse_postgres
@@ -27,6 +27,8 @@ _PLANNER_SETTINGS = "SET jit = off; SET plan_cache_mode = force_generic_plan" + 
     f"; SET enable_{plan} = off"
     for plan in ("seqscan", "bitmapscan", "hashjoin", "mergejoin", "sort")
 )
+_MAX_JOINED = 8
+"""More writes than this come only from a group that is too large for one statement."""
 _RACES = ("23505", "40001", "40P01")  # Duplicate key, serialization failure, deadlock.
 # By SQLSTATE, or by its first two characters.
 _ERROR_KINDS = {
@@ -97,6 +99,13 @@ class PostgresConnection(RemoteConnection):
     async def execute(self, sql: str, args: Sequence[Any] = ()) -> int:
         count = (await self.raw.execute(_numbered(sql), *args)).rpartition(" ")[2]
         return int(count) if count.isdigit() else 0
+
+    async def execute_all(self, writes: Sequence[Statement]) -> None:
+        """In one statement, and so in one round trip."""
+        if not 1 < len(writes) <= _MAX_JOINED:
+            return await super().execute_all(writes)
+        joined = ", ".join([f"w{n} AS ({sql})" for n, (sql, _) in enumerate(writes)])
+        await self.execute(f"WITH {joined} SELECT", [x for _, args in writes for x in args])
 
     async def begin(self) -> None:
         await self.raw.execute(

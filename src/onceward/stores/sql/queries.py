@@ -7,7 +7,8 @@ from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from onceward.stores.protocol import MAX_NAME, Drop, Lease, Query, Row
-from onceward.stores.sql.connection import Args, Connection, Table, Values
+from onceward.stores.sql.compression import stream_key
+from onceward.stores.sql.connection import Args, Connection, Statement, Table, Values
 from onceward.stores.sql.schema import BY_PARENT, BY_STATE, ENTRIES, LEASES, LISTED, ROWS
 from onceward.stores.state import RowId
 
@@ -26,8 +27,8 @@ _INSERT = {
 
 def _chunks(rows: Values, data_column: int | None = None) -> list[Values]:
     """`rows`, split into as many as fit in one statement."""
-    if len(rows) == 1:
-        return [rows]
+    if len(rows) < 2:
+        return [rows] if rows else []
     chunks, start, size = [], 0, 0
     for index, row in enumerate(rows):
         more = 0 if data_column is None else len(row[data_column])
@@ -35,7 +36,7 @@ def _chunks(rows: Values, data_column: int | None = None) -> list[Values]:
             chunks.append(rows[start:index])
             start, size = index, 0
         size += more
-    return [*chunks, rows[start:]] if rows else []
+    return [*chunks, rows[start:]]
 
 
 def _as_bigint(number: int) -> int:
@@ -58,17 +59,21 @@ def _limit(args: Args, limit: int | None) -> str:
     return "LIMIT ?"
 
 
-async def insert(db: Connection, table: Table, rows: Values, on_conflict: str = "") -> None:
+def insert(db: Connection, table: Table, rows: Values, on_conflict: str = "") -> list[Statement]:
+    statements: list[Statement] = []
     for chunk in _chunks(rows, _DATA_COLUMN.get(table.name)):
         args: Args = []
         source = db.values(args, table.types, chunk)
-        await db.execute(_INSERT[table.name] + source + on_conflict, args)
+        statements.append((_INSERT[table.name] + source + on_conflict, args))
+    return statements
 
 
-async def delete(db: Connection, table: Table, keys: Values) -> None:
+def delete(db: Connection, table: Table, keys: Values) -> list[Statement]:
+    statements: list[Statement] = []
     for chunk in _chunks(keys):
         args: Args = []
-        await db.execute(f"DELETE FROM {table.name} WHERE {db.among(args, table, chunk)}", args)
+        statements.append((f"DELETE FROM {table.name} WHERE {db.among(args, table, chunk)}", args))
+    return statements
 
 
 async def append_fenced(db: Connection, entries: Values, fences: Values) -> bool:
@@ -104,9 +109,14 @@ async def drop(db: Connection, stream: bytes, what: Drop) -> None:
 
 
 async def load(db: Connection, stream: bytes, after: int, limit: int | None) -> Values:
-    args: Args = [stream, _as_bigint(after)]
+    args: Args = []
+    return await db.fetch(_select_entries(args, stream, after, limit), args)
+
+
+def _select_entries(args: Args, stream: bytes, after: int, limit: int | None) -> str:
+    args += stream, _as_bigint(after)
     sql = "SELECT seq, part, kind, data FROM onceward_entries WHERE stream = ? AND seq > ?"
-    return await db.fetch(f"{sql} ORDER BY seq {_limit(args, limit)}", args)
+    return f"{sql} ORDER BY seq {_limit(args, limit)}"
 
 
 async def get(db: Connection, scope: str, kind: str, key: str) -> Row | None:
@@ -140,13 +150,27 @@ def _select_rows(db: Connection, args: Args, scope: str, query: Query) -> str:
     return f"{sql} ORDER BY {order} {_limit(args, query.limit)}"
 
 
-async def snapshot(
-    db: Connection, scope: str, line: str, stream: bytes, wanted: Sequence[Query]
-) -> tuple[Lease | None, Values, list[list[Row]]]:
-    """Read everything in one statement, so that it is all from one moment.
+class Moment(NamedTuple):
+    lease: Lease | None
+    rows: list[list[Row]]
+    entries: Values
+    earlier_entries: int
 
-    The first column says what a result is: -1 the lease, -2 an entry, and n a row of query n.
+
+async def snapshot(
+    db: Connection,
+    scope: str,
+    line: str,
+    wanted: Sequence[Query],
+    after: int = 0,
+    limit: int | None = None,
+) -> Moment:
+    """Read in one statement, so that it is all from one moment. Entries up to `after` are counted.
+
+    The first column says what a result is: n a row of query n, -1 the lease, -2 an entry, and -3
+    that count.
     """
+    stream = stream_key(scope, line)
     args: Args = []
     parts = [
         "SELECT -1, topic, holder, NULL AS data, epoch, run, line, scope, "
@@ -156,14 +180,21 @@ async def snapshot(
         f"SELECT {n}, {_ROW}, NULL FROM ({_select_rows(db, args, scope, query)}) AS found"
         for n, query in enumerate(wanted)
     ]
-    parts.append(
-        "SELECT -2, part, kind, data, seq, NULL, NULL, NULL, NULL, NULL "
-        "FROM onceward_entries WHERE stream = ?"
-    )
-    lease, entries, rows = None, [], [list[Row]() for _ in wanted]
-    for found in await db.fetch(" UNION ALL ".join(parts), [*args, stream]):
+    blanks = ", ".join(["NULL"] * 5)
+    page = _select_entries(args, stream, after, limit)
+    parts.append(f"SELECT -2, part, kind, data, seq, {blanks} FROM ({page}) AS page")
+    if after:
+        args += stream, after
+        parts.append(
+            f"SELECT -3, NULL, NULL, NULL, count(*), {blanks} "
+            "FROM onceward_entries WHERE stream = ? AND seq <= ?"
+        )
+    lease, entries, earlier, rows = None, [], 0, [list[Row]() for _ in wanted]
+    for found in await db.fetch(" UNION ALL ".join(parts), args):
         if (source := found[0]) == -2:
             entries.append((found[4], found[1], found[2], found[3]))
+        elif source == -3:
+            earlier = found[4]
         elif source == -1:
             _, topic, holder, _, epoch, run, _, _, due_in, signals = found
             lease = Lease(scope, line, topic, epoch, holder, run, due_in, signals)
@@ -172,7 +203,7 @@ async def snapshot(
     entries.sort(key=itemgetter(0))
     for query, listed in zip(wanted, rows, strict=True):
         listed.sort(key=attrgetter("at", "key"), reverse=query.newest_first)
-    return lease, entries, rows
+    return Moment(lease, rows, entries, earlier)
 
 
 async def lock_revisions(db: Connection, keys: Iterable[RowId]) -> dict[RowId, Row]:

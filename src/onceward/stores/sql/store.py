@@ -8,6 +8,7 @@ import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from onceward.errors import OncewardError
 from onceward.stores.errors import closed, store_error
@@ -19,6 +20,7 @@ from onceward.stores.sql.compression import Compressor, stream_key
 from onceward.stores.sql.connection import Operation, T
 from onceward.stores.sql.transactions import EncodedBatch
 
+PAGE = 2500
 _SAFE_ID = re.compile(r"\w[\w.:-]*", re.ASCII)
 
 
@@ -112,7 +114,7 @@ class SqlStore(ABC):
         self, scope: str, stream: str, after: int = 0, limit: int | None = None
     ) -> list[Entry]:
         key = stream_key(scope, stream)
-        rows = await self._read(lambda db: queries.load(db, key, after, limit))
+        rows = await self._read(partial(queries.load, stream=key, after=after, limit=limit))
         return self._compressor.entries(rows)
 
     async def get(self, scope: str, kind: str, key: str) -> Row | None:
@@ -125,11 +127,24 @@ class SqlStore(ABC):
         return await self._read(lambda db: queries.leases(db, lines, lock=False))
 
     async def snapshot(self, scope: str, line: str, wanted: Sequence[Query]) -> Snapshot:
-        key = stream_key(scope, line)
-        lease, entries, rows = await self._read(
-            lambda db: queries.snapshot(db, scope, line, key, wanted)
-        )
-        return Snapshot(lease, self._compressor.entries(entries), rows)
+        """A long stream comes in pages, so that the process's other runs go on meanwhile."""
+        entries: list[Entry] = []
+        while True:
+            after = entries[-1].seq if entries else 0
+            moment = await self._read(
+                partial(
+                    queries.snapshot, scope=scope, line=line, wanted=wanted, after=after, limit=PAGE
+                )
+            )
+            if moment.earlier_entries != len(entries):  # Some were dropped between two pages.
+                entries = []
+                continue
+            entries += (page := self._compressor.entries(moment.entries))
+            if len(page) < PAGE:
+                return Snapshot(moment.lease, entries, moment.rows)
+            while len(page) == PAGE:
+                await asyncio.sleep(0)
+                entries += (page := await self.load(scope, line, entries[-1].seq, PAGE))
 
     async def held(self, prefix: str) -> list[Lease]:
         return await self._read(lambda db: queries.held(db, prefix))

@@ -16,7 +16,7 @@ from onceward.errors import OncewardError
 from onceward.stores.protocol import Acquire, Append, Batch, Drop, Lease, Put, Remove, Wake
 from onceward.stores.sql import queries
 from onceward.stores.sql.compression import Compressor, stream_key
-from onceward.stores.sql.connection import Connection, Table
+from onceward.stores.sql.connection import Connection, Statement, Table
 from onceward.stores.sql.schema import ENTRIES, LEASES, ROWS
 from onceward.stores.state import Draft, LineId, RowId, State
 
@@ -57,7 +57,7 @@ async def renew(db: Connection, grants: Sequence[tuple[str, str, int]], ttl: flo
     state = _state_of(await queries.leases(db, [grant[:2] for grant in grants], lock=True))
     draft = Draft(state, _NOW)
     draft.renew(grants, ttl)
-    await _write_draft(db, draft, state)
+    await db.execute_all(_draft_writes(db, draft, state))
 
 
 async def claim(db: Connection, wanted: queries.Claim, holder: str, ttl: float) -> list[Lease]:
@@ -66,7 +66,7 @@ async def claim(db: Connection, wanted: queries.Claim, holder: str, ttl: float) 
         state.set_lease((lease.scope, lease.line), lease)
     draft = Draft(state, _NOW)
     granted = draft.claim(holder, wanted.topics, ttl, wanted.limit, wanted.scope, wanted.skip)
-    await _write_draft(db, draft, state)
+    await db.execute_all(_draft_writes(db, draft, state))
     return granted
 
 
@@ -82,8 +82,8 @@ async def _check_and_write(db: Connection, group: Sequence[EncodedBatch]) -> Out
             refusals[index] = refusal
         else:
             net_change.absorb(draft)
-    await _write_draft(db, net_change, state)
-    await _write_entries(db, [x for index, x in enumerate(group) if index not in refusals])
+    accepted = [x for index, x in enumerate(group) if index not in refusals]
+    await _write(db, _draft_writes(db, net_change, state), accepted)
     if net_change.hint:
         await db.execute(db.announce_wake)
     return refusals, net_change.hint
@@ -104,6 +104,7 @@ async def _lock(db: Connection, batches: Iterable[Batch]) -> State:
             elif isinstance(write, (Acquire, Wake)):
                 lines.add((batch.scope, write.line))
     state = _state_of(await queries.leases(db, lines, lock=True))
+    # A statement of its own, since only that sees the rows made while the first waited for a lock.
     state.rows = await queries.lock_revisions(db, rows)
     return state
 
@@ -114,7 +115,7 @@ def _state_of(leases: Iterable[Lease]) -> State:
     return state
 
 
-async def _write_draft(db: Connection, draft: Draft, locked: State) -> None:
+def _draft_writes(db: Connection, draft: Draft, locked: State) -> list[Statement]:
     leases = {
         key: (*key, x.topic, x.epoch, x.holder, x.run, x.signals, x.due_in) if x else None
         for key, x in draft.leases.items()
@@ -123,36 +124,44 @@ async def _write_draft(db: Connection, draft: Draft, locked: State) -> None:
         key: (*key, x.data, x.rev, x.parent, x.state, x.topic, x.at) if x else None
         for key, x in draft.rows.items()
     }
-    await _write_table(db, LEASES, leases, locked.leases)
-    await _write_table(db, ROWS, rows, locked.rows)
+    return _writes(db, LEASES, leases, locked.leases) + _writes(db, ROWS, rows, locked.rows)
 
 
-async def _write_table(
+def _writes(
     db: Connection, table: Table, changes: dict[Any, _Record | None], existing: Container[Any]
-) -> None:
+) -> list[Statement]:
     """Store each record under its key. `None` deletes the key."""
     ordered = sorted(changes.items())
-    # A missing row cannot be locked. If another process has made it since, this insert fails as a
-    # duplicate and the transaction starts again.
-    await queries.insert(db, table, [x for key, x in ordered if x and key not in existing])
     changed = [x for key, x in ordered if x and key in existing]
-    await queries.insert(db, table, changed, db.on_conflict(table, replace=True))
-    await queries.delete(db, table, [key for key, x in ordered if not x and key in existing])
+    return [
+        # A missing row cannot be locked. If another process has made it since, this insert fails
+        # as a duplicate and the transaction starts again.
+        *queries.insert(db, table, [x for key, x in ordered if x and key not in existing]),
+        *(queries.insert(db, table, changed, db.on_conflict(table, True)) if changed else ()),
+        *queries.delete(db, table, [key for key, x in ordered if not x and key in existing]),
+    ]
 
 
-async def _write_entries(db: Connection, accepted: list[EncodedBatch]) -> None:
+async def _write(db: Connection, writes: list[Statement], accepted: list[EncodedBatch]) -> None:
+    """Run `writes`, and the batches' appends and drops in their order."""
     entries: list[_Record] = []
     keep_existing = db.on_conflict(ENTRIES, replace=False)
+
+    async def flush() -> None:
+        appends = queries.insert(db, ENTRIES, _by_position(entries), keep_existing)
+        await db.execute_all(writes + appends)
+        writes.clear()
+        entries.clear()
+
     for encoded in accepted:
         appends = iter(encoded.appends)
         for write in encoded.batch.writes:
             if isinstance(write, Append):
                 entries += next(appends)
             elif isinstance(write, Drop):
-                await queries.insert(db, ENTRIES, _by_position(entries), keep_existing)
-                entries.clear()
+                await flush()
                 await queries.drop(db, stream_key(encoded.batch.scope, write.stream), write)
-    await queries.insert(db, ENTRIES, _by_position(entries), keep_existing)
+    await flush()
 
 
 def _by_position(entries: Iterable[_Record]) -> list[_Record]:
