@@ -7,6 +7,10 @@ import pytest
 
 from onceward import step, workflow
 from onceward.engine import runtime
+from onceward.engine.isolation import TURN
+from onceward.engine.presence import FLEET
+from onceward.stores.protocol import Acquire
+from onceward.testing import ScriptedModel
 from tests.support.fleet import working
 from tests.support.world import until
 
@@ -17,6 +21,8 @@ class Fleet:
     def __init__(self, site, lease=1000):
         self.site, self.lease, self.deaths = site, lease, 0
         self.over = asyncio.Event()
+        self.harmed = []
+        """For each death, how many runs the worker had."""
 
         @step(effect="read")
         async def work() -> None:
@@ -24,6 +30,8 @@ class Fleet:
 
         @step(effect="read")
         async def kill() -> None:
+            held = await self.worker.store.held("")
+            self.harmed.append(sum(lease.scope == site.scope for lease in held))
             self.worker.store.away = True
             await asyncio.Future()
 
@@ -59,13 +67,24 @@ class Fleet:
             await asyncio.sleep(0.002)
             return self.over.is_set()
 
+        async def reply(request):
+            await asyncio.sleep(0.15)
+            return "bye" if self.over.is_set() else "more"
+
+        @workflow
+        async def chats(ctx) -> None:
+            while (await ctx.agent("Go on")).output == "more":
+                pass
+
         calls = itertools.count()
+        self.chats, self.model = chats, ScriptedModel(reply)
         self.with_a_pulse, self.further_each_time = with_a_pulse, further_each_time
         self.innocent = innocent
 
     async def serve(self, until_true):
         """A worker's life, which ends in a death or else in a drain."""
-        self.worker = await self.site.engine(lease=self.lease, append_timeout=0.01)
+        options = {"lease": self.lease, "append_timeout": 0.01, "model": self.model}
+        self.worker = await self.site.engine(**options)
 
         async def ended():
             return self.worker.store.away or await until_true()
@@ -103,6 +122,54 @@ async def test_a_run_that_records_a_little_before_each_death_fails_alone(memory,
     fleet.over.set()
     async with working(engine):
         assert [(await engine.wait(run, 20)).status for run in (first, last)] == ["completed"] * 2
+
+
+async def test_from_its_third_death_a_run_kills_a_worker_that_has_no_other(memory):
+    fleet = Fleet(memory)
+    engine = await memory.engine(model=fleet.model)
+    others = [await engine.start(fleet.chats()) for _ in range(3)]
+    culprit = await engine.start(fleet.with_a_pulse())
+
+    async def failed():
+        return (await engine.get(culprit)).status == "failed"
+
+    while not await failed():
+        await fleet.serve(failed)
+    assert fleet.harmed == [4, 4, 1, 1, 1, 1]
+    fleet.over.set()
+    await engine.work(until_idle=True)
+    assert [(await engine.get(run)).status for run in others] == ["completed"] * 3
+
+
+@pytest.mark.parametrize("turn", ["free", "taken"])
+async def test_an_innocent_suspect_costs_its_neighbours_no_call(memory, turn):
+    fleet = Fleet(memory)
+    engine = await memory.engine(model=fleet.model)
+    calls = []
+
+    @step(effect="read")
+    async def unlucky() -> None:
+        calls.append([x.scope for x in await engine.store.held("")].count(memory.scope))
+        if len(calls) < 3:
+            fleet.worker.store.away = True
+            await asyncio.Future()
+        fleet.over.set()
+
+    @workflow
+    async def suspected(ctx) -> None:
+        await unlucky()
+
+    suspect = await engine.start(suspected())
+    for _ in range(2):
+        await fleet.serve(lambda: asyncio.sleep(0))
+    if turn == "taken":  # Another worker is emptying itself, so this one must go on serving.
+        await engine.runtime.commit(FLEET, Acquire(TURN, "", 0, "another", "", 600))
+    neighbour = await engine.start(fleet.chats())
+    await engine.work(until_idle=True)
+    done = [await engine.get(run) for run in (suspect, neighbour)]
+    assert [run.status for run in done] == ["completed"] * 2
+    assert calls[2:] == [1 if turn == "free" else 2]
+    assert len(fleet.model.requests) == done[1].usage.requests
 
 
 @pytest.mark.parametrize("ending", ["drained", "killed after a lease"])

@@ -126,6 +126,31 @@ async def test_a_body_that_never_yields_fails_and_the_worker_goes_on(how, named,
     assert not lock.locked() and sys.gettrace() is tracer
 
 
+@pytest.mark.parametrize("when", ["at once", "after a step"])
+async def test_many_runs_that_loop_leave_the_worker_time_for_others(when):
+    events = []
+
+    @workflow
+    async def looping(ctx) -> None:
+        if when == "after a step":
+            await one()
+        events.append("loop")
+        naps()
+
+    @workflow
+    async def neighbour(ctx) -> None:
+        for _ in range(3):
+            await one()
+        events.append("done")
+
+    async with Engine("memory:", lease=LEASE) as engine:
+        runs = [await engine.start(looping()) for _ in range(4)]
+        await engine.start(neighbour())
+        await engine.work(until_idle=True)
+        assert {(await engine.get(run)).error.code for run in runs} == {"workflow.never_yields"}
+    assert events == ["loop", "loop", "done", "loop", "loop"]
+
+
 async def test_a_body_that_cannot_be_interrupted_is_failed_while_it_still_blocks(sqlite_url):
     freed = threading.Event()
 
@@ -322,6 +347,45 @@ async def test_a_step_that_blocks_runs_once_and_the_other_runs_keep_their_leases
     assert sorted(calls) == ["fetch", "tick"]
     assert f"The step fetch of run {runs[0].id} has blocked" in caplog.text
     assert "in fetch" in caplog.text
+
+
+@pytest.mark.parametrize("where", ["body", "step"])
+async def test_a_blocked_worker_gives_up_the_runs_that_it_has_not_begun(memory, where, monkeypatch):
+    monkeypatch.setattr(watchdog, "SHED_SECONDS", 0.1)
+    calls, blocking, freed = [], threading.Event(), threading.Event()
+
+    @step(effect="read")
+    async def fetch() -> None:
+        blocking.set()
+        freed.wait()
+
+    @step(effect="read")
+    async def tick() -> None:
+        calls.append(threading.get_ident())
+
+    @workflow
+    async def blocker(ctx) -> None:
+        if where == "body":
+            blocking.set()
+            freed.wait()
+        await fetch()
+
+    @workflow
+    async def neighbour(ctx) -> None:
+        await tick()
+
+    engine = await memory.engine()
+    first, second = [await engine.start(flow()) for flow in (blocker, neighbour)]
+    idle = await memory.engine(scope="idle")
+    async with working(idle), worker_on_a_thread(memory.world.store, scope=memory.scope):
+        try:
+            await until(blocking.is_set)
+            async with working(engine):
+                await until_status(engine, second, "completed")
+        finally:
+            freed.set()
+        assert (await engine.wait(first)).status == "completed"
+    assert calls == [threading.get_ident()]
 
 
 async def test_time_in_which_the_loop_was_blocked_is_not_held_against_the_store(memory):

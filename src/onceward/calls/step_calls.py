@@ -191,6 +191,8 @@ class StepCall(EffectCall):
             self.site.execution.memory.replay(self.name, self._reach, record.changed)
 
     async def prepare(self, context: CallContext) -> None:
+        if context.before_step:
+            await context.before_step()
         self._provided = (
             await self.step.provide(context) if self.step.signature.dependencies else {}
         )

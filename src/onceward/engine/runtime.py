@@ -26,7 +26,14 @@ from onceward.engine.reading import Readers
 from onceward.engine.restarts import start_afresh
 from onceward.engine.slots import SLOT, slot_on
 from onceward.engine.snapshots import Known, snapshot_of
-from onceward.engine.suspects import conviction, is_suspect, why_kept_apart
+from onceward.engine.suspects import (
+    ISOLATED_STALLS,
+    LOOPED,
+    Loopers,
+    conviction,
+    is_suspect,
+    why_kept_apart,
+)
 from onceward.engine.versions import version_of
 from onceward.engine.warm import Launch, WarmRuns
 from onceward.errors import OncewardError
@@ -47,7 +54,7 @@ from onceward.models.catalog import Catalog
 from onceward.models.config import Config
 from onceward.models.protocol import Model
 from onceward.records import Failure, Status, Usage
-from onceward.replay.calls import Execution, here
+from onceward.replay.calls import here
 from onceward.replay.replayer import Workload
 from onceward.stores.protocol import (
     Batch,
@@ -89,6 +96,9 @@ class Runtime:
         """The runs that this process is executing."""
         self.workers: dict[asyncio.Task[None], asyncio.Event] = {}
         """Each worker's task, and the event that stops it."""
+        self.claimants: set[str] = set()
+        """For each worker, what the holders of its claims start with."""
+        self.loopers = Loopers()
         self.grace_ends = 0.0
         """When, on the loop's clock, the grace of the last worker to stop ends."""
         self.endings: list[Ending] = []
@@ -106,7 +116,7 @@ class Runtime:
         """By line, the model objects that forks were given."""
         self.is_open = False
         self.closing = False
-        self._supervisors: dict[asyncio.Task[Any], Supervisor] = {}
+        self.supervisors: dict[asyncio.Task[Any], Supervisor] = {}
         self._leaving: set[asyncio.Task[Any]] = set()
         self._suspect: asyncio.Task[Any] | None = None
 
@@ -149,7 +159,7 @@ class Runtime:
         """Queue the runs in hand for another worker. Only `once` effects get `grace` to finish."""
         tasks = [task for task in (self.tasks if only is None else only) if task in self.tasks]
         self._leaving.update(tasks)
-        for supervisor in filter(None, map(self._supervisors.get, tasks)):
+        for supervisor in filter(None, map(self.supervisors.get, tasks)):
             supervisor.hand_back(grace)
         if tasks:
             _, late = await asyncio.wait(tasks, timeout=grace + 1)
@@ -157,6 +167,19 @@ class Runtime:
                 task.cancel()
             if late:
                 await asyncio.wait(late, timeout=1)
+
+    def halt(self, task: asyncio.Task[RunRow]) -> bool:
+        """Stop a run's body where it stands and queue the run again, unless it has calls.
+
+        Another thread may call this while the loop is blocked.
+        """
+        if supervisor := self.supervisors.get(task):
+            if supervisor.is_warm or supervisor.execution.has_calls:
+                return False
+            supervisor.execution.halted = True
+            task.get_loop().call_soon_threadsafe(supervisor.hand_back, 0)
+        self._leaving.add(task)
+        return True
 
     def model_name(self) -> str:
         """The default model, as a run's record keeps it."""
@@ -224,7 +247,7 @@ class Runtime:
     def _forget(self, task: asyncio.Task[RunRow]) -> None:
         lease = self.tasks.pop(task)
         self.heartbeat.drop(lease)
-        self._supervisors.pop(task, None)
+        self.supervisors.pop(task, None)
         self._leaving.discard(task)
         if self._suspect is task:
             self._suspect = None
@@ -239,6 +262,9 @@ class Runtime:
         claimed: bool,
         known: Known | None,
     ) -> RunRow:
+        if claimed and slot_on(self) and (pause := self.loopers.pause(lease.scope, run.workflow)):
+            await self.put_off(lease, run, pause, LOOPED)
+            return run
         launch = Launch(program.definition, slot_on(self), WAITS_FOR_BATCHES.get())
         done: Supervisor | RunRow
         if warm := self.warm.take(lease, run, program, launch):
@@ -307,6 +333,8 @@ class Runtime:
         execution = LiveExecution(state, workload)
         execution.can_stay_warm &= self.warm.limit > 0
         launch = Launch(program.definition, slot_on(self), WAITS_FOR_BATCHES.get())
+        if launch.slot and run.stalls >= ISOLATED_STALLS:
+            state.before_step = partial(launch.slot.pool.isolate, execution)
         return await self._supervise(execution, launch, known.cancelling, claimed)
 
     async def _wake(
@@ -333,14 +361,15 @@ class Runtime:
         observers[:] = self.observers
         supervisor = Supervisor(execution, cancelling=cancelling, attended=not claimed)
         self.heartbeat.hold(lease, supervisor.observe)
-        self._supervisors[task] = supervisor
+        self.supervisors[task] = supervisor
         if self.closing or task in self._leaving:
+            execution.halted = True
             supervisor.hand_back(0)
         try:
             with self.broadcasts.open(lease, execution, observers):
                 await supervisor.supervise()
         except OncewardError:
-            if supervisor.run.status != "failed":  # If it is, `end_blocked` took the lease away.
+            if supervisor.run.status != "failed":  # If it is, the watchdog took the lease away.
                 raise
         finally:
             if supervisor.is_warm:
@@ -380,7 +409,7 @@ class Runtime:
     def _admits(self, run: RunRow) -> bool:
         if self._suspect is None or not is_suspect(run):
             return True
-        rival = self._supervisors.get(self._suspect)
+        rival = self.supervisors.get(self._suspect)
         return rival is not None and not is_suspect(rival.run)
 
     async def put_off(self, lease: Lease, run: RunRow, seconds: float, why: str) -> None:
@@ -397,14 +426,6 @@ class Runtime:
         run.waiting, run.wakes_at, run.epoch = "", None, lease.epoch
         endings = Endings(self.endings, self.notices)
         await endings.commit(self.store, lease, run, self.timing.append_timeout)
-
-    async def end_blocked(self, execution: Execution | None, error: OncewardError) -> None:
-        """Fail the run whose code is blocking its supervisor's loop. Another thread calls this."""
-        for task, supervisor in list(self._supervisors.items()):
-            if supervisor.execution is execution:
-                run = supervisor.run.changed()
-                await self.end(self.tasks[task], run, "failed", failure_of(error))
-                supervisor.run = run
 
 
 def why_not_taken(error: Exception) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import NamedTuple
 
+from onceward.execution.live import LiveExecution
 from onceward.journal.runs import RunRow
 
 SLOT: ContextVar[Slot | None] = ContextVar("onceward.slot", default=None)
@@ -27,6 +28,8 @@ class Pool(NamedTuple):
     filling: set[asyncio.Future[None]]
     """Launches under way. A stopping worker waits for them, so as to hand their runs back too."""
     finish_only: bool
+    isolate: Callable[[LiveExecution], Awaitable[None]]
+    """Awaited before the steps of a run that may kill the worker."""
 
 
 class Slot:

@@ -1,4 +1,4 @@
-"""Runs whose workers keep dying: which to keep apart, and which to give up on.
+"""Runs that keep killing or blocking their workers: which to keep apart, and which to give up on.
 
 A run's row has two counts. `stalls` is the deaths in a row during the same calls, and is cleared
 when those calls finish. `deaths` is the deaths in quick succession wherever the run stood, and is
@@ -7,11 +7,15 @@ cleared when it then outlives a lease. The supervisor clears both.
 
 from __future__ import annotations
 
+import math
+import time
+
 from onceward.journal.runs import RunRow
 from onceward.records import Failure
 
-SUSPECT_STALLS, MAX_STALLS = 3, 6
+ISOLATED_STALLS, SUSPECT_STALLS, MAX_STALLS = 2, 3, 6
 SUSPECT_DEATHS, MAX_DEATHS = 6, 12
+LOOPED = "other runs of its workflow keep blocking a worker; it is tried again shortly"
 
 
 def is_suspect(run: RunRow) -> bool:
@@ -33,3 +37,33 @@ def conviction(run: RunRow) -> Failure | None:
 
 def _died(run: RunRow) -> str:
     return f"{max(run.stalls, run.deaths)} workers in a row died on this run"
+
+
+class Loopers:
+    """The workflows, each in one scope, whose runs block a worker until they fail.
+
+    A loop cannot be told from honest work before the limit. But from the second such run in close
+    succession, the worker puts that workflow off for as long as each blocked, and serves the rest.
+    """
+
+    def __init__(self) -> None:
+        self._suspected_until: dict[tuple[str, str], float] = {}
+        self._paused_until: dict[tuple[str, str], float] = {}
+
+    def note(self, scope: str, workflow: str, blocked: float) -> None:
+        """One of its runs has failed, after blocking for that many seconds."""
+        key, now = (scope, workflow), time.monotonic()
+        suspected = {name: at for name, at in self._suspected_until.items() if at > now}
+        paused = {name: at for name, at in self._paused_until.items() if at > now}
+        # The watchdog's thread calls this, so what the loop reads is replaced and not changed.
+        self._paused_until = paused | ({key: now + blocked} if key in suspected else {})
+        self._suspected_until = suspected | {key: now + 4 * blocked}
+
+    def pause(self, scope: str, workflow: str) -> float:
+        """For how many more seconds its runs are put off."""
+        return max(self._paused_until.get((scope, workflow), 0.0) - time.monotonic(), 0.0)
+
+    @property
+    def has_runs_coming_back(self) -> bool:
+        """Whether a pause is under way, or has only just ended."""
+        return time.monotonic() < max(self._paused_until.values(), default=-math.inf) + 1

@@ -8,28 +8,25 @@ loses its leases.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import contextvars
-import copy
 import logging
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import takewhile
 from types import FrameType
 
-from onceward.engine.children import Children
 from onceward.engine.interrupts import allow_waking, interrupt
 from onceward.engine.runtime import RUNTIME, Runtime
+from onceward.engine.stand_in import StandIn, fail_blocker, give_up_unbegun
 from onceward.engine.thread_time import ThreadTimer
 from onceward.errors import OncewardError
 from onceward.execution.context import CURRENT_CALL
-from onceward.replay.calls import CALL_SITE, Execution
+from onceward.execution.live import LiveExecution
+from onceward.replay.calls import CALL_SITE
 from onceward.replay.loop import Callback, WorkflowLoop, callback_of
-from onceward.stores.protocol import Reopenable, Store
 from onceward.values.stored_errors import error_at, line_of
 
 log = logging.getLogger("onceward")
@@ -39,6 +36,8 @@ BODY_LEASES, MIN_BODY_SECONDS = 1 / 3, 2.0
 STEP_LEASES, MIN_STEP_SECONDS = 4, 10.0
 """How long any other code may block the loop before the leases are given up."""
 WARNING_LEASES = 1 / 6
+SHED_SECONDS = 0.5
+"""After this long, a blocked worker gives up the runs that it has claimed and not begun."""
 UNWIND_SECONDS = 1.0
 """How long interrupted code has for its cleanup before it is interrupted again."""
 MAX_INTERRUPTS = 3
@@ -51,7 +50,7 @@ class _Blockage:
 
     def __init__(self, callback: Callback | None, runtime: Runtime) -> None:
         self.callback, self.seconds = callback, 0.0
-        self.warned = self.given_up = False
+        self.warned = self.shed = self.given_up = False
         self.error: OncewardError | None = None
         self.interrupts, self.interrupt_at = 0, 0.0
         variables = callback.variables if callback else contextvars.Context()
@@ -59,6 +58,10 @@ class _Blockage:
         # Engines may share a loop, and each answers only for its own runs.
         ours = site and variables.get(RUNTIME) is runtime
         self.execution = site.execution if site and ours else None
+        self.workflow: tuple[str, str] | None = None
+        """The scope and the workflow of the run at fault."""
+        if isinstance(self.execution, LiveExecution):
+            self.workflow = self.execution.state.lease.scope, self.execution.run.workflow
         self.in_body = callback is not None and isinstance(callback.loop, WorkflowLoop)
         self.name = f"The step {call.call.name}" if call else "Some code"
         if site:
@@ -77,7 +80,7 @@ class Watchdog:
         self._stopping = threading.Event()
         self._answered = True
         self._blockage: _Blockage | None = None
-        self._errand: threading.Thread | None = None
+        self._stand_in = StandIn(runtime)
         self._renewal, self._renewed_at = 0.0, time.monotonic()
         """The time of the heartbeat's latest renewal, and when anybody last renewed."""
         allow_waking()
@@ -120,7 +123,9 @@ class Watchdog:
                 self._dislodge(blockage, blockage.error)
         overdue = time.monotonic() - self._renewed_at >= self._runtime.timing.lease / 3
         if overdue and blockage.seconds < self._step_limit and self._runtime.heartbeat.grants():
-            self._send_errand(self._renew)
+            self._stand_in.send(self._renew)
+        elif self._runtime.claimants and blockage.seconds >= SHED_SECONDS and not blockage.shed:
+            blockage.shed = self._give_up_unbegun(blockage)
 
     def _judge(self, blockage: _Blockage, frame: FrameType) -> None:
         runtime, execution, seconds = self._runtime, blockage.execution, blockage.seconds
@@ -132,6 +137,8 @@ class Watchdog:
             blockage.error = execution.loop.stuck = _verdict(blockage, frame, limit)
             self._loop.call_soon_threadsafe(execution.fault, blockage.error)
             log.error("%s", blockage.error.message)
+            if blockage.workflow:
+                self._put_off_its_like(*blockage.workflow, limit)
         elif blockage.in_body or not runtime.heartbeat.grants():
             return
         elif seconds >= limit and not blockage.given_up:
@@ -152,39 +159,33 @@ class Watchdog:
             blockage.interrupts += 1
             interrupt(self._timer.thread, blockage.callback)
         if blockage.interrupts > MAX_INTERRUPTS and not blockage.given_up:
-            blockage.given_up = self._send_errand(partial(self._fail, blockage.execution, error))
+            blockage.given_up = self._stand_in.send(
+                partial(fail_blocker, blockage.execution, error)
+            )
 
-    def _send_errand(self, errand: Callable[[Store], Awaitable[None]]) -> bool:
-        """Use the store from another thread. Returns False if the last errand is not over."""
-        store = self._runtime.store
-        if not isinstance(store, Reopenable) or (self._errand and self._errand.is_alive()):
-            return False
-
-        async def run() -> None:
-            with contextlib.suppress(OncewardError):  # The heartbeat reports a store that is away.
-                another = await store.open_another()
-                try:
-                    await errand(another)
-                finally:
-                    await another.close()
-
-        self._errand = threading.Thread(
-            target=lambda: asyncio.run(run()), name="onceward-stand-in", daemon=True
-        )
-        self._errand.start()
-        return True
-
-    async def _renew(self, store: Store) -> None:
+    async def _renew(self, runtime: Runtime) -> None:
         started = time.monotonic()
-        await store.renew(self._runtime.heartbeat.grants(), self._runtime.timing.lease)
+        await runtime.store.renew(runtime.heartbeat.grants(), runtime.timing.lease)
         self._renewed_at = started
 
-    async def _fail(self, execution: Execution | None, error: OncewardError, store: Store) -> None:
-        """End a run whose code cannot be interrupted, so that no other worker takes it up."""
-        spare = copy.copy(self._runtime)
-        spare.store, spare.endings = store, []
-        Children(spare)
-        await spare.end_blocked(execution, error)
+    def _give_up_unbegun(self, blockage: _Blockage) -> bool:
+        def is_blocked() -> bool:
+            return self._blockage is blockage and not self._answered
+
+        return self._stand_in.send(partial(give_up_unbegun, blockage.workflow, is_blocked))
+
+    def _put_off_its_like(self, scope: str, workflow: str, blocked: float) -> None:
+        """A run has failed for blocking. Others of its workflow may be about to do the same."""
+        runtime = self._runtime
+        runtime.loopers.note(scope, workflow, blocked)
+        if not runtime.loopers.pause(scope, workflow):
+            return
+        for task, lease in list(runtime.tasks.items()):
+            if lease.scope == scope and lease.holder.startswith(tuple(runtime.claimants)):
+                supervisor = runtime.supervisors.get(task)
+                name = supervisor.run.workflow if supervisor else lease.topic
+                if name == workflow and not (supervisor and supervisor.execution.loop.stuck):
+                    runtime.halt(task)
 
 
 def _describe(blockage: _Blockage, frame: FrameType) -> str:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from onceward.engine.handoffs import SWEEP_SECONDS, handoff_topics, is_handed_off, receive
+from onceward.engine.isolation import Isolation
 from onceward.engine.launcher import Launcher
 from onceward.engine.presence import Presence, offer_of
 from onceward.engine.runtime import Runtime, why_not_taken
@@ -52,7 +53,9 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         self._runs: dict[asyncio.Task[RunRow], Lease] = {}
         self._hinted, self._stopping = asyncio.Event(), asyncio.Event()
-        self._pool = Pool(runtime, self._hold, self._stopping, set(), finish_only)
+        self._isolation = Isolation(runtime, self._runs, self._hinted.set)
+        isolate = self._isolation.before_step
+        self._pool = Pool(runtime, self._hold, self._stopping, set(), finish_only, isolate)
         self._ahead: set[str] = set()
         """The scopes that filled the worker last time. The next claim tries the others first."""
         self._handed_off: list[str] = []
@@ -73,6 +76,7 @@ class Worker:
     async def _serve(self, until_idle: bool, stop: asyncio.Event) -> None:
         if stop.is_set():
             return
+        self._runtime.claimants.add(self._holder)
         seeking = asyncio.create_task(self._seek(until_idle))
         signals = [asyncio.create_task(event.wait()) for event in (stop, self._stopping)]
         try:
@@ -86,6 +90,10 @@ class Worker:
             for task in (seeking, *signals):
                 task.cancel()
             await asyncio.gather(self._leave(), self._runtime.hand_back(self._grace, self._runs))
+            self._runtime.claimants.remove(self._holder)
+            if isolating := self._isolation.task:
+                await asyncio.wait([isolating], timeout=LEAVE_SECONDS)
+                isolating.cancel()
         if seeking.done() and not seeking.cancelled():
             seeking.result()
 
@@ -120,7 +128,10 @@ class Worker:
             stop_listening()
 
     def _is_busy(self, with_runtime: bool) -> bool:
-        return bool(self._runs or self._pool.filling or (with_runtime and self._runtime.tasks))
+        runtime = self._runtime
+        if self._runs or self._pool.filling or self._isolation.task:
+            return True
+        return runtime.loopers.has_runs_coming_back or (with_runtime and bool(runtime.tasks))
 
     async def _pause(self, seconds: float, until: asyncio.Event) -> None:
         with contextlib.suppress(TimeoutError):
@@ -162,7 +173,9 @@ class Worker:
         return found
 
     def _room(self) -> int:
-        return 0 if self._stopping.is_set() else max(self._concurrency - len(self._runs), 0)
+        if self._stopping.is_set() or self._isolation.task:
+            return 0
+        return max(self._concurrency - len(self._runs), 0)
 
     def _counts(self) -> Counter[str]:
         return Counter(lease.scope for lease in self._runs.values())

@@ -256,6 +256,10 @@ class CallContext:
         """Add an entry to the next commit. It can be withdrawn until then."""
         return self._state.writer.defer(Item(kind, dumps(item)))
 
+    @property
+    def before_step(self) -> Callable[[], Awaitable[None]] | None:
+        return self._state.before_step
+
     def take_thread(self) -> Awaitable[Thread]:
         return self._state.take_thread()
 

@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from functools import partial
+from inspect import CORO_CREATED, getcoroutinestate
 from typing import Any, Literal, cast
 
 from msgspec.structs import replace
@@ -51,6 +52,8 @@ class LiveExecution(Replayer):
         """Whether it has stayed in memory through a park."""
         # A body that is not deterministic should show at its first park, and not at a crash.
         self.can_stay_warm = bool(self.index.last or self.gates.known)
+        self.between_calls: Callable[[], None] | None = None
+        """Called when calls are about to start and none is under way. It may `drain`."""
         self._first_calls: list[ReplayedCall] = []
         self._live: dict[ReplayedCall, CallContext] = {}
         self._follows = self._cancel_due = self._draining = False
@@ -84,6 +87,19 @@ class LiveExecution(Replayer):
             and len(self._live) == len(resting)
             and not any(wait.woken.done() for wait in resting.values())
         )
+
+    @property
+    def has_calls(self) -> bool:
+        """Whether a call is at work, so that handing the run back would drop it."""
+        if self.state.errands or self.is_busy_elsewhere:
+            return True
+        tasks = [x.task for call, x in list(self._live.items()) if call not in self.state.resting]
+        return any(getcoroutinestate(cast(Any, t.get_coro())) != CORO_CREATED for t in tasks)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether any call is at work, or has given a result."""
+        return bool(self.releases or self._committing or self.committed) or self.has_calls
 
     @property
     def has_effects_under_way(self) -> bool:
@@ -138,7 +154,8 @@ class LiveExecution(Replayer):
         state = self.state
         if not (self.can_stay_warm and self.quiet and self._writer.is_empty) or state.failure:
             return False
-        if self._draining or not all(x.call.rests_empty_handed for x in self._live.values()):
+        is_leaving = self._draining or self.halted
+        if is_leaving or not all(x.call.rests_empty_handed for x in self._live.values()):
             return False
         self._writer.close()
         state.alarms.pause()
@@ -266,6 +283,8 @@ class LiveExecution(Replayer):
         if self.after_replay and not self._draining:
             self.loop.call_soon(self._hold_for, self.after_replay.popitem()[1])
             return True
+        if self.between_calls and self.unstarted and not self.has_calls:
+            self.between_calls()
         if self.unstarted and not self._draining:
             calls, self.unstarted = self.unstarted, []
             if not self.recovered:
@@ -338,6 +357,8 @@ class LiveExecution(Replayer):
 
     async def _perform(self, context: CallContext) -> None:
         call, record = context.call, context.record
+        if self.halted:
+            return self._leave(call)
         CURRENT_CALL.set(context)
         started = self.clock.now()
         try:

@@ -114,6 +114,8 @@ class RunState:
         self.failure: BaseException | None = None
         self.hold: asyncio.Future[None] | None = None
         """Set while the run is being cancelled or handed back. No queued step starts meanwhile."""
+        self.before_step: Callable[[], Awaitable[None]] | None = None
+        """What a step or a tool must wait for, while the run is suspected of killing workers."""
         self.turns: dict[str, deque[asyncio.Future[None]]] = {}
         self._signals: list[asyncio.Future[None]] = []
         self._before_effects: asyncio.Future[int] | None = None

@@ -72,6 +72,8 @@ class Replayer(Execution):
         """Effects that were made while some other exception was being handled."""
         self.cancelled = False
         """Whether the body has been cancelled from outside."""
+        self.halted = False
+        """Set when the run is to be queued again. The body stays where it is, and is never idle."""
         self._begun = self._scheduled = False
         self._context = contextvars.copy_context()
 
@@ -193,6 +195,8 @@ class Replayer(Execution):
             self._scheduled = False
             return
         self._scheduled = True  # What the body does meanwhile needs no further turn.
+        if self.halted:
+            return
         until, loop = time.monotonic() + SLICE_SECONDS, self.loop
         try:
             while loop.advance(until) and time.monotonic() < until:
