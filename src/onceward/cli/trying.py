@@ -66,7 +66,10 @@ async def fork(
     ended = await execute(context, store, lambda engine: engine.fork(source, **changes), False)
     chosen = context.model not in (None, os.environ.get("ONCEWARD_MODEL"))
     if chosen and ended.status == "completed" and not ended.usage.requests:
-        context.out.say("No request changed. An agent that names its own model ignores --model.")
+        context.out.say(
+            "No request changed. A @durable function, and an agent that names its own model, "
+            "ignore --model."
+        )
     context.out.say(*wording.next_lines(context, "diff", source.id, ended.id))
     return EXIT_STATUS.get(ended.status, 1)
 

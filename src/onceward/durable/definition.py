@@ -143,6 +143,7 @@ class _Returned(Call):
         branch.history, branch.effects, branch.reads, branch.failures = map(int, summary.split())
 
     async def perform(self, context: CallContext) -> Any:
+        context.record.why = ""  # Its requests and tools say why they ran.
         if self.error:
             raise self.error
         return self.value

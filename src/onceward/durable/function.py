@@ -33,6 +33,7 @@ from onceward.durable.setbacks import GaveUp, is_giving_up
 from onceward.durable.tool_calls import ToolCall
 from onceward.errors import OncewardError
 from onceward.execution.context import Call
+from onceward.execution.live import LiveExecution
 from onceward.journal.entries import IndexedRecord
 from onceward.replay.branches import Branch
 from onceward.replay.calls import here
@@ -248,7 +249,8 @@ class FunctionRun:
             unanswered()
         if call and call.future.cancel():
             self.execution.abandon(call)
-        if call and outcome.cancelled() and not (self._is_over or self._is_cancelled):
+        is_own_choice = outcome.cancelled() and not (self._is_over or self._is_cancelled)
+        if call and is_own_choice and isinstance(self.execution, LiveExecution):
             note = GaveUp(call, self.execution.host_loop.time() - self._began_at)
             self.execution.request(note, replace(self.site, branch=Branch(self.branch.path)))
         self._changed()

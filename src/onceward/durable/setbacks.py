@@ -15,14 +15,14 @@ from onceward.replay.calls import Execution
 from onceward.replay.index import PART_OF_STEP
 from onceward.values.keys import new_id
 
-GAVE_UP = "stopped waiting"
 
 
 class GaveUp(Call):
     """Records that the function cancelled a live call, as `asyncio.wait_for` does."""
 
+    kind = "abandon"
     effect = "pure"
-    name = GAVE_UP
+    name = "stopped waiting"
     needs_slot = False
 
     def __init__(self, call: Call, seconds: float) -> None:
@@ -31,12 +31,13 @@ class GaveUp(Call):
         self._value = {"key": call.key, "seconds": round(seconds, 3)}
 
     async def perform(self, context: CallContext) -> Any:
-        context.record.effect = PART_OF_STEP  # No call of a replay asks for this record.
+        # No call of a replay asks for this record, so it needs no reason for being new.
+        context.record.effect, context.record.why = PART_OF_STEP, ""
         return self._value
 
 
 def is_giving_up(record: IndexedRecord) -> bool:
-    return record.effect == PART_OF_STEP and record.name == GAVE_UP
+    return record.kind == GaveUp.kind
 
 
 def key_of(record: IndexedRecord) -> str:
