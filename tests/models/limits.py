@@ -46,7 +46,7 @@ CASES = [
 
 def measure(name, setting, limit):
     with tempfile.TemporaryDirectory() as folder, Provider(latency=0.1, record=False) as provider:
-        provider.admit = limit
+        provider.admit, verdicts = lambda x: verdicts.append(limit(x)) or verdicts[-1], []
         Path(folder, "flow.py").write_text(FLOW)
         Path(folder, "onceward.toml").write_text(f"[endpoints.openai-chat]\n{setting}\n")
         options = {"cwd": folder, "env": os.environ | provider.env, "stderr": subprocess.DEVNULL}
@@ -57,9 +57,11 @@ def measure(name, setting, limit):
         with closing(sqlite3.connect(Path(folder, ".onceward/store.db"))) as store:
             query = "SELECT coalesce(sum(rev), 0) FROM onceward_rows WHERE kind = 'rate'"
             [(writes,)] = store.execute(query)
+    later = [fits for fits, _ in verdicts[600:]]
     print(
         f"{name}: {len(limit.admitted)} served, {limit.reached:.0%} of the limit, "
-        f"{limit.refused} refused ({limit.refused / provider.count:.1%}), {writes} store writes",
+        f"{limit.refused} refused ({limit.refused / provider.count:.1%}), "
+        f"{later.count(False)} of the {len(later)} after the first 600, {writes} store writes",
         flush=True,
     )
 

@@ -131,6 +131,8 @@ class Route:
             cost = (
                 priced(self.tariff, error.usage) if error.usage else None if error.billed else _FREE
             )
+            if permit and error.code == "model.rate_limited":
+                permit.refused()
             if error.retryable and error.retry_after:
                 until = self._clock.now() + error.retry_after
                 limiter.paused_until = max(limiter.paused_until, until)

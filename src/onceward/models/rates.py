@@ -1,4 +1,4 @@
-"""A model's limits for each minute: those of its endpoint's settings, or else of its headers."""
+"""A model's limits for each minute: from its endpoint's settings, its headers or its refusals."""
 
 from __future__ import annotations
 
@@ -19,6 +19,12 @@ USED_SHARE = 0.96
 """Of a limit. Requests do not arrive as evenly as they were sent."""
 SCOUT_SECONDS = 0.25
 """How long the other requests wait for the headers that answer a model's very first one."""
+FIRST_GUESS = 3000
+"""Requests a minute, for a provider that refuses many and names no limit."""
+_REFUSALS_TO_GUESS = 16
+_GUESS_CUT = 0.8
+_GUESS_GROWTH = 0.0002
+_NO_LIMIT = 1e6
 _CHARACTERS_PER_TOKEN = 4
 _FIRST_OUTPUT_GUESS = 500
 _HEADERS = {
@@ -37,6 +43,34 @@ def limits_of(endpoint: Endpoint | None) -> Amounts:
     return {unit: limit for unit, limit in given.items() if limit}
 
 
+class Guess:
+    """A limit on requests. Refusals lower it, and replies raise it ever faster until it is gone."""
+
+    def __init__(self) -> None:
+        self.per_minute = 0.0
+        """It is 0 while there is no guess."""
+        self._refused = self._served = self._sent_at_cut = 0
+
+    def refused(self, number: float, sent: float) -> None:
+        """The request with this `number` was refused, when `sent` had been sent in all."""
+        self._refused += 1
+        if not self.per_minute and self._refused >= _REFUSALS_TO_GUESS:
+            self.per_minute = FIRST_GUESS
+        # One sent before the last cut says nothing new, and neither does an outage.
+        elif self.per_minute and number > self._sent_at_cut and self._served:
+            self.per_minute *= _GUESS_CUT
+        else:
+            return
+        self._served, self._sent_at_cut = 0, int(sent)
+
+    def served(self) -> None:
+        self._served += 1
+        self._refused = max(self._refused - 1, 0)
+        self.per_minute *= 1 + _GUESS_GROWTH * self._served
+        if self.per_minute > _NO_LIMIT:
+            self.per_minute = self._refused = 0
+
+
 class RateLimit:
     """Limits that were set always pace requests. Learned ones do so only when they run low.
 
@@ -44,7 +78,8 @@ class RateLimit:
     """
 
     def __init__(self, pacer: Pacer, limits: Amounts, reports: bool) -> None:
-        self.pacer, self.limits = pacer, limits
+        self.pacer, self.named = pacer, limits
+        self.guess = Guess()
         self.learns = not limits
         self.is_needed = bool(limits) or reports
         self.used: Counter[str] = Counter()
@@ -58,6 +93,11 @@ class RateLimit:
         self.scout: Permit | None = None
         if not reports:
             self.scouted.set()
+
+    @property
+    def limits(self) -> Amounts:
+        guessed = self.guess.per_minute
+        return self.named or ({"requests": guessed} if guessed else {})
 
     def seconds(self, amounts: Mapping[str, float]) -> float:
         shares = (amounts.get(unit, 0) / limit for unit, limit in self.limits.items())
@@ -124,12 +164,18 @@ class Permit:
             if limit := _number(headers.get(pattern.format("limit"))):
                 left = _number(headers.get(pattern.format("remaining")))
                 # A tenth stays in reserve, and other processes are told of the same remainder.
-                rate.limits[unit] = limit
+                rate.named[unit] = limit
                 rate.free_until[unit] = self._used[unit] + (left - limit / 10) / 4
+
+    def refused(self) -> None:
+        """The provider answered that its rate limit was reached."""
+        self._rate.guess.refused(self._used["requests"], self._rate.used["requests"])
 
     def settle(self, usage: Usage | None) -> None:
         """The attempt is over, whether or not it was sent."""
         rate = self._rate
+        if usage and usage.requests:
+            rate.guess.served()
         if rate.scout is self:
             rate.scouted.set()
             self.sent.set()
