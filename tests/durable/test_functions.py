@@ -239,3 +239,20 @@ async def test_a_run_of_a_method_goes_on_with_the_object_that_started_it(shop):
         runs = [await engine.resume(run) for run in runs]
     assert [run.output for run in runs] == ["north charged 500", "south charged 500"]
     assert shop.effects() == ["charge 500"] * 2
+
+
+async def test_a_fork_and_a_diff_show_only_the_functions_calls(shop):
+    @durable
+    async def agent(word: str) -> str:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(charge(500), 0.05)
+        return await ask(word)
+
+    async with shop.engine() as engine:
+        run = await engine.run(agent("tides"))
+        same, other = await engine.fork(run), await engine.fork(run, args={"word": "moons"})
+        assert (await engine.diff(run, same)).changes == []
+        assert [x.kind for x in (await engine.diff(run, other)).changes] == ["model", "value"]
+        events = (await engine.report(other)).events
+    assert [x.why for x in events if x.why] == ["prompt changed: 'tides' -> 'moons'"]
+    assert (len({x.task for x in events}), shop.paid()) == (1, 2)

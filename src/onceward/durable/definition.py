@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from msgspec.structs import replace
+
 from onceward.calls.functions import exact_arguments
 from onceward.definitions.registry import DEFINITIONS, Definition, Origin
 from onceward.durable.function import FunctionRun
@@ -18,6 +20,7 @@ from onceward.journal.entries import IndexedRecord
 from onceward.journal.runs import RunRow
 from onceward.jsontext import dumps
 from onceward.replay.branches import Branch
+from onceward.replay.calls import CALL_SITE, here
 from onceward.replay.loop import in_workflow
 from onceward.values.keys import describe, digest
 from onceward.values.signatures import Signature
@@ -118,6 +121,7 @@ class Durable(Workflow[P, T], Generic[P, T]):
             except Exception as error:
                 returned.error = error
             returned.inputs = _Returned.summary(branch)
+        CALL_SITE.set(replace(here(), task=run.site.task))  # It is shown with its requests.
         return await returned.run()
 
 

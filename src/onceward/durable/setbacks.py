@@ -16,7 +16,6 @@ from onceward.replay.index import PART_OF_STEP
 from onceward.values.keys import new_id
 
 
-
 class GaveUp(Call):
     """Records that the function cancelled a live call, as `asyncio.wait_for` does."""
 
