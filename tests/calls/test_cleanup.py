@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from msgspec.structs import replace
 
 from onceward import Agent, Engine, OncewardError, step, tool, workflow
 from onceward.testing import Crashed, CrashingStore, FakeClock, MemoryStore, ScriptedModel, call
@@ -180,3 +181,23 @@ async def test_a_timed_out_run_finishes_its_cleanup_through_a_crash(act, log):
         await engine.answer(run.gates[0], None)
         assert (await engine.resume(run)).error.code == "workflow.timeout"
     assert log == ["refund", "release"]
+
+
+async def test_a_cleanup_that_is_cut_short_is_named_in_the_runs_error(act, log, monkeypatch):
+    @step(effect="read")
+    async def hang() -> None:
+        await asyncio.Event().wait()
+
+    @workflow
+    async def order(ctx) -> None:
+        try:
+            await ctx.ask("Ship?")
+        finally:
+            await hang()
+            await act("refund")
+
+    monkeypatch.setattr("onceward.execution.supervisor.CLEANUP_SECONDS", 0)
+    async with Engine("memory:") as engine:
+        engine.runtime.timing = replace(engine.runtime.timing, cancel_grace=0.05)
+        run = await engine.cancel(await engine.run(order()))
+    assert (run.status, log) == ("cancelled", []) and "took too long" in run.error.message

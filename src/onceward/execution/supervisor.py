@@ -152,7 +152,11 @@ class Supervisor:
         elif self._wake_a_call():
             pass
         elif self._stopping and (overdue or (not cleaning and self._can_park())):
-            return await self._leave(*self._stopping)
+            status, failure = self._stopping
+            late = overdue and cleaning
+            return await self._leave(
+                status, without_cleanup(failure, "they took too long") if late else failure
+            )
         elif self._can_park():
             if not self._state.resting:
                 raise OncewardError(
