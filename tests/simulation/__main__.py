@@ -15,6 +15,9 @@ parser = argparse.ArgumentParser(description="Check replay on generated programs
 parser.add_argument("--seeds", type=int, default=1000)
 parser.add_argument("--first", type=int, default=0, help="with --seeds 1, shows a seed's violation")
 parser.add_argument("--focus", nargs="*", default=(), help="the only kinds of statement to use")
+parser.add_argument(
+    "--processes", choices=["cold", "warm", "both"], default="both", help="both: odd seeds are warm"
+)
 options = parser.parse_args()
 
 ignore_litter()
@@ -22,7 +25,10 @@ counts, done, violations = Counter(), 0, 0
 with contextlib.suppress(KeyboardInterrupt):
     for seed in range(options.first, options.first + options.seeds):
         try:
-            counts += simulate(seed, options.focus)
+            warm = {"cold": False, "warm": True, "both": seed % 2 == 1}[options.processes]
+            counts += (found := simulate(seed, options.focus, warm))
+            if found["needless gate"]:
+                print(f"seed {seed}: a gate turned out to be needless", flush=True)
         except Violation as violation:
             violations += 1
             print(f"seed {seed}: {violation}", flush=True)

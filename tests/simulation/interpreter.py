@@ -44,7 +44,7 @@ class Interpreter:
         self.world, self.oracle = process.world, process.world.oracle
         self.current = Pass()
         if not isinstance(here().execution, DryRun):  # One of those checks each answer.
-            process.current = self.current
+            process.current = self.world.passes[here().execution] = self.current
 
     async def main(self, edition):
         return (await self.run(self.world.editions[edition].body, Strand())).replace("#", "%")

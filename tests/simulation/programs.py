@@ -44,6 +44,18 @@ SAGAS = ("try", "finally", "compensate", "finally", "compensate", "map", "workfl
 BY_FOCUS_ONLY = ("stages", "saga", "watched_saga")
 """One more shape among the usual ones would change the program of every seed."""
 STAGED = (*BY_FOCUS_ONLY, "compensate", "finally", "once", "keyed", "idempotent", "read")
+WAITING = (
+    "ask",
+    "approved",
+    "sleep",
+    "once",
+    "agent",
+    "map",
+    "loop",
+    "race",
+    "wait_for",
+    "finally",
+)
 TOOLS = ("read", "idempotent", "once", "approved")
 
 

@@ -9,7 +9,7 @@ import pytest
 from onceward.stores import store_from
 from tests.simulation.facts import Violation
 from tests.simulation.mutants import MUTANTS
-from tests.simulation.programs import STAGED
+from tests.simulation.programs import STAGED, WAITING
 from tests.simulation.world import World, simulate
 
 # Generated programs drop coroutines, as a cancelled workflow does.
@@ -40,6 +40,11 @@ def test_a_seed_that_has_shown_a_fault_breaks_no_rule(seed):
 
 def test_no_seed_breaks_a_rule_in_stages_over_the_same_items():
     assert sum((simulate(seed, STAGED) for seed in range(20)), Counter())["needless gate"] == 0
+
+
+def test_no_seed_breaks_a_rule_where_parked_runs_stay_in_memory():
+    counts = sum((simulate(seed, WAITING, warm=True) for seed in range(40)), Counter())
+    assert counts["warm wake"] >= 40
 
 
 def test_a_seed_goes_the_same_way_every_time():

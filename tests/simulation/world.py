@@ -5,9 +5,12 @@ import contextlib
 import math
 from collections import Counter
 from random import Random
+from unittest import mock
+from weakref import WeakKeyDictionary
 
 from onceward import Budget, Engine, OncewardError
 from onceward.execution import threads
+from onceward.execution.live import LiveExecution
 from onceward.models.config import Config
 from onceward.stores.memory import MemoryStore
 from onceward.stores.protocol import Append, LeaseLost, Put, Unavailable
@@ -32,6 +35,7 @@ class Process:
     def __init__(self, world):
         self.world, self.dead, self.writes = world, False, []
         self.current = None
+        """The pass of the body that it has moved, in what it is doing now."""
         self.intents, self.finished = set(), 0
         """Of the calls that need a thread: their intents' positions, and how many have ended."""
 
@@ -81,7 +85,9 @@ class Process:
 
 
 class World:
-    def __init__(self, seed, store=None, speed=1, focus=()):
+    def __init__(self, seed, store=None, speed=1, focus=(), warm=False):
+        """With `warm`, one process does most things, and keeps parked runs in its memory."""
+        self.warm, self.resident, self.passes = warm, None, WeakKeyDictionary()
         self.seed, self.random, self.clock = seed, Random(seed), FastClock(speed)
         self.store = store or MemoryStore(self.clock)
         self.scope = f"seed{seed}"
@@ -131,6 +137,8 @@ class World:
             editions = [f"edition {i}:\n{edition}" for i, edition in enumerate(self.editions)]
             violation.add_note("\n".join([f"seed {self.seed}", *editions, *self.story]))
             raise
+        finally:
+            await self.end_resident()
         self.counts["executions"] = len(self.oracle.executions)
         return self.counts
 
@@ -169,6 +177,8 @@ class World:
         if gates:
             await self.in_process("decide", lambda engine: self.person.decide(engine, gates))
         way = random.choice(["recover", "work", "resume"])
+        if self.warm and random.random() < 0.8:  # Any change of way replays the run.
+            way = ["recover", "work"][self.seed // 2 % 2]
         if way == "resume" and not self.stopping:
             await self.resume(run.arguments["edition"])
         elif way == "work":
@@ -218,14 +228,16 @@ class World:
         return next((run for run in runs if run.workflow in (simulated.name, renamed.name)), None)
 
     async def in_process(self, what, action):
-        """Do one thing in a new process, which may die, and look at the run afterwards."""
+        """Do one thing in a process, which may die, and look at the run afterwards."""
         self.note(what)
         self.counts["processes"] += 1
-        process = Process(self)
-        asyncio.get_running_loop().process = process
+        process, engine = await self.choose_process()
+        asyncio.get_running_loop().process, process.current = process, None
         try:
             async with asyncio.timeout(3000 if self.clock.speed == 1 else 60):
-                await self._act(process, action, what != "decide" and self.random.random() < 0.2)
+                meddle = what != "decide" and self.random.random() < 0.2
+                async with engine as engine:
+                    await self._act(process, engine, action, meddle)
         except TimeoutError:
             self.oracle.fail("hang", f"{what} never returned")
         if self.counts["processes"] > MAX_PROCESSES:
@@ -234,16 +246,44 @@ class World:
         if self.oracle.violations:
             raise self.oracle.violations[0]
 
-    async def _act(self, process, action, meddle):
-        async with self.engine(process) as engine:
-            person = asyncio.create_task(self.meddle(engine)) if meddle else None
-            try:
-                await action(engine)
-            except OncewardError as error:
-                if not process.dead:
-                    self.oracle.fail("refused", f"{error.code}: {error}")
-            if person:
-                await person
+    async def choose_process(self):
+        if not self.warm or self.random.random() < 0.1:
+            process = Process(self)
+            return process, self.engine(process)
+        if not self.resident:
+            process = Process(self)
+            self.resident = process, await self.engine(process).__aenter__()
+        return self.resident[0], self.residing()
+
+    @contextlib.asynccontextmanager
+    async def residing(self):
+        """Like `async with engine`, except that only its death closes the engine."""
+        process, engine = self.resident
+        yield engine
+        await engine._children.finish(wait=True)
+        await process.close()
+        if process.dead or engine.runtime.tasks:
+            await self.end_resident()
+
+    async def end_resident(self):
+        if resident := self.resident:
+            self.resident = None
+            await resident[1].__aexit__(None)
+
+    def woke(self, execution):
+        self.note("warm wake")
+        if execution in self.passes:  # A spawned agent's run has none.
+            execution.host_loop.process.current = self.passes[execution]
+
+    async def _act(self, process, engine, action, meddle):
+        person = asyncio.create_task(self.meddle(engine)) if meddle else None
+        try:
+            await action(engine)
+        except OncewardError as error:
+            if not process.dead:
+                self.oracle.fail("refused", f"{error.code}: {error}")
+        if person:
+            await person
 
     async def _inspect(self, process):
         async with self.engine(Process(self)) as engine:
@@ -267,10 +307,16 @@ class World:
             self.person.look_at(run, process.current)
 
 
-def simulate(seed, focus=()):
+def simulate(seed, focus=(), warm=False):
     """Live one seed on the memory store, in virtual time. Returns counts of what happened."""
+    wake = LiveExecution.wake
+
+    def watched(execution, *arguments):
+        execution.host_loop.process.world.woke(execution)
+        wake(execution, *arguments)
 
     async def live():
-        return await World(seed, focus=focus).live()
+        return await World(seed, focus=focus, warm=warm).live()
 
-    return run_virtually(live, seed)
+    with mock.patch.object(LiveExecution, "wake", watched):
+        return run_virtually(live, seed)

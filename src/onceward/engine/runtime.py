@@ -347,8 +347,8 @@ class Runtime:
         except BaseException:
             execution.close()
             raise
-        if launch.slot and (task := asyncio.current_task()):
-            launch.slot.pass_to(task)
+        if launch.slot and (slot := slot_on(self)):
+            launch.slot.stand_in_for(slot, asyncio.current_task())
         execution.wake(lease, run)
         return await self._supervise(execution, launch, False, claimed)
 

@@ -42,9 +42,9 @@ class Slot:
     def is_held(self) -> bool:
         return not (self.pool.stopping.is_set() or (self._task and self._task.done()))
 
-    def pass_to(self, task: asyncio.Task[RunRow]) -> None:
-        """A warm run keeps the slot that its body knows, and goes on in another task."""
-        self._task = task
+    def stand_in_for(self, later: Slot, task: asyncio.Task[RunRow] | None) -> None:
+        """A warm run keeps the slot that its body knows, although it was claimed for `later`."""
+        self.pool, self._task = later.pool, task
 
     async def fill(
         self, launching: Awaitable[asyncio.Task[RunRow] | None]

@@ -33,9 +33,9 @@ class Launch(NamedTuple):
     waits_for_batches: bool
 
     def continues(self, earlier: Launch) -> bool:
-        same_worker = (self.slot and self.slot.pool) is (earlier.slot and earlier.slot.pool)
+        same_kind = (self.slot is None) == (earlier.slot is None)
         same_options = self.waits_for_batches == earlier.waits_for_batches
-        return self.definition is earlier.definition and same_worker and same_options
+        return self.definition is earlier.definition and same_kind and same_options
 
 
 class _WarmRun(NamedTuple):
