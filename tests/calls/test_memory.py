@@ -147,6 +147,12 @@ MADE_BY_THE_RUN = {
         "return await count()",
         "count reads it, and was not run",
     ),
+    "a callback": (
+        "def crawl(on_page) -> None: on_page('p')",
+        "pages = []\nawait step(functools.partial(crawl, pages.append))()",
+        "return pages",
+        "crawl changed on_page",
+    ),
     "a global that it clears": (SENT, "SENT.clear()\nawait send('a')", "return SENT", "SENT"),
 }
 OUTSIDE_AND_READ = {
@@ -395,3 +401,36 @@ async def test_a_step_that_changes_an_argument_for_its_caller_is_not_run(
     refusal = f"step.changed_memory {function.__name__} was not run: it changes {part} for"
     output = (await engine.run(flow())).output
     assert output.startswith(refusal) if part else output == ""
+
+
+ARGUMENTS = """
+@step
+def add(cart: list[int]) -> int:
+    cart.append(1)
+    return sum(cart)
+@step
+def extended(cart: list[int]) -> list[int]:
+    cart.append(1)
+    return cart
+@step
+def sign(headers: dict) -> str:
+    headers["key"] = "k"
+    return str(headers)
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_refused"),
+    [
+        ("cart = []\nawait add(cart)", "return cart", True),
+        ("h = {'a': 1}\nawait sign(headers=h)", "return h.get('key')", True),
+        ("cart = []\nawait add(cart)", "await add(cart)", False),
+        ("cart = []\nmore = await extended(cart)", "return cart + more", False),
+        ("h = {'a': 1}\nawait sign(h)", "return h", False),
+    ],
+)
+async def test_a_step_that_uses_its_change_is_refused_if_the_caller_looks_for_it(
+    before, after, is_refused, load, engine
+):
+    run = await engine.run(load(app=source(ARGUMENTS, before, after))())
+    assert (run.error and run.error.code) == ("step.changed_memory" if is_refused else None)

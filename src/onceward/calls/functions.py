@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from collections.abc import Collection, Sequence
@@ -11,18 +10,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from onceward.errors import OncewardError
 from onceward.journal.entries import StepFunction
 from onceward.jsontext import dumps
 from onceward.replay.calls import Execution, Identified
 from onceward.replay.memory import Reach
-from onceward.values.arguments import changeable_parameters, unused_change
-from onceward.values.callables import layers_of
 from onceward.values.classes import may_be_one_name
 from onceward.values.contents import Composite, Contents
 from onceward.values.fingerprints import Fingerprint, fingerprint_of
 from onceward.values.held import relevant
-from onceward.values.keys import ATOMS, digest
+from onceward.values.keys import digest
 from onceward.values.sources import package_of
 
 _CURE = "what differs in each process, such as a client or a token, should come through Depends"
@@ -40,11 +36,6 @@ class Subject(Composite):
 
     def parts(self) -> list[Any]:
         return [self.function]
-
-    @functools.cached_property
-    def changeable(self) -> Collection[str]:
-        """The parameters that its function may change in place."""
-        return changeable_parameters(layers_of(self.function)[-1])
 
 
 def exact_arguments(values: dict[str, Any], plain: bool) -> tuple[str, list[Any]]:
@@ -129,18 +120,6 @@ def with_passed(step: Subject, reach: Reach | None, passed: list[Any]) -> Reach:
     contents.of((step.function, *passed))
     reached = fingerprint_of(contents.code, step.defined_at)
     return Reach(step.function, home, reached, reach.shared if reach else [], passed)
-
-
-def refuse_changed_arguments(step: Subject, arguments: dict[str, Any]) -> None:
-    for name in step.changeable:
-        written, value = layers_of(step.function)[-1], arguments.get(name)
-        if type(value) not in ATOMS and (part := unused_change(written, name, value)):
-            raise OncewardError(
-                "step.changed_memory",
-                f"{step.name} was not run: it changes {part} for its caller, but a step gets a "
-                f"copy of {name}, so the change would be lost. Have {step.name} return the value, "
-                "and let the workflow keep it.",
-            )
 
 
 def _origin(function: FunctionType) -> str:

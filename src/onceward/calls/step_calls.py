@@ -16,7 +16,6 @@ from onceward.calls.functions import (
     exact_arguments,
     identify,
     other_function,
-    refuse_changed_arguments,
 )
 from onceward.calls.once_per import KeyedCall
 from onceward.calls.plain_steps import PlainStep
@@ -184,7 +183,7 @@ class StepCall(EffectCall):
         if memory.lost:
             memory.admit(self.name, self._reach, self.effect == "once", given.values())
         if self.step.is_users and not self.hands_over_errors:  # A model never looks at them again.
-            refuse_changed_arguments(self.step, given)
+            self.step.refuse_changed_arguments(given, self.site.execution.body)
 
     def check_changes(self, record: Record) -> None:
         if self._reach and not self._has_run:

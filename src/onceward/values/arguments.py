@@ -1,7 +1,7 @@
-"""Finds a change that a function makes to an argument only so that its caller will see it.
+"""Finds a change that a function makes to an argument so that its caller will see it.
 
 A step gets a copy of its arguments, so such a change would reach nobody. A change that the function
-goes on to use, as in `rows.sort(); return rows[0]`, is its own business.
+goes on to use, as in `rows.sort(); return rows[0]`, is allowed unless the caller looks for it.
 """
 
 from __future__ import annotations
@@ -9,10 +9,12 @@ from __future__ import annotations
 import ast
 import functools
 from collections import deque
+from collections.abc import Sequence
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from onceward.values.accesses import ANY_ITEM, Access, Path, accesses_in, last_name
+from onceward.values.fingerprints import Fingerprint
 from onceward.values.objects import attributes_of
 from onceward.values.sources import is_users_file, source_of
 
@@ -20,13 +22,71 @@ _CONTAINERS = (list, dict, set, deque, bytearray)
 _MAX_HELPERS = 3
 
 
-def unused_change(function: Any, name: str, value: Any, depth: int = 0) -> str:
-    """The part of the parameter `name` that `function` changes and does not use, if any."""
+class Later(NamedTuple):
+    """What a caller does with an argument after the call."""
+
+    paths: list[Path]
+    """The parts of it that it reads."""
+    is_empty: bool
+    """Whether it passes an empty container that it never fills itself."""
+
+
+def later_uses(body: Fingerprint, step: str, name: str, place: int) -> list[Later]:
+    """For each call of `step` in a workflow's body, and its parameter `name` at `place`."""
+    return _later_uses((*body.functions.entries, *body.functions.others), step, name, place)
+
+
+@functools.lru_cache(maxsize=256)
+def _later_uses(callers: tuple[CodeType, ...], step: str, name: str, place: int) -> list[Later]:
+    found = []
+    for code in callers:
+        accesses = _accesses_of(code, code.co_filename)
+        for given in (x for x in accesses if _is_argument(x, step, name, place)):
+            own = [x for x in accesses if x.path[: len(given.path)] == given.path]
+            end = given.node.end_lineno or 0
+            after = [x for x in own if x.node.lineno > end and last_name(x.parents[0]) != step]
+            bindings = [x.parents[0] for x in own if x.changes]
+            is_empty = len(bindings) == 1 and _is_empty(getattr(bindings[0], "value", None))
+            paths = [x.path[len(given.path) :] for x in after if not x.only_changes]
+            found.append(Later(paths, is_empty))
+    return found
+
+
+def _is_argument(access: Access, step: str, name: str, place: int) -> bool:
+    match access.parents[:2]:
+        case ast.Call(function, args), _:
+            return last_name(function) == step and args[place : place + 1] == [access.node]
+        case ast.keyword(keyword), call:
+            return last_name(call) == step and keyword == name
+    return False
+
+
+def _is_empty(node: ast.expr | None) -> bool:
+    match node:
+        case ast.List([]) | ast.Dict([]):
+            return True
+        case ast.Call(ast.Name(name), [], []):  # as in `set()` and `Cart()`
+            return name in ("list", "dict", "set", "deque") or name[0].isupper()
+    return False
+
+
+def change_for_caller(
+    function: Any, name: str, value: Any, later: Sequence[Later] = (), depth: int = 0
+) -> str:
+    """The part of the parameter `name` that `function` changes for its caller, if there is one."""
     accesses = changeable_parameters(function).get(name, []) if depth <= _MAX_HELPERS else []
     changes = [x for x in accesses if _only_changes(function, x, value, depth)]
     others = [x for x in accesses if x not in changes]
+    is_returned = any(len(x.path) == 1 and _is_returned(x) for x in others)
     for change in changes:
-        if not any(_uses(other, change) for other in others):
+        part = change.path[1:]
+        is_named = part and part[-1] != ANY_ITEM
+        is_sought = any(
+            _overlap(path, part) if use.is_empty else is_named and path == part
+            for use in later
+            for path in use.paths
+        )
+        if (is_sought and not is_returned) or not any(_uses(x, change) for x in others):
             return "".join(change.path).removesuffix(ANY_ITEM)
     return ""
 
@@ -39,10 +99,7 @@ def changeable_parameters(function: Any) -> dict[str, list[Access]]:
 
 @functools.lru_cache(maxsize=4096)
 def _by_parameter(code: CodeType, filename: str) -> dict[str, list[Access]]:
-    nodes = (
-        source_of(filename).functions_of(code) if is_users_file(filename, "", "onceward") else []
-    )
-    accesses = accesses_in(nodes[0], nested=True) if len(nodes) == 1 else []
+    accesses = _accesses_of(code, filename) if is_users_file(filename, "", "onceward") else []
     found = {}
     for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
         own = [x for x in accesses if x.path[0] == name]
@@ -50,6 +107,12 @@ def _by_parameter(code: CodeType, filename: str) -> dict[str, list[Access]]:
         if not is_rebound and any(x.only_changes or x.is_statement for x in own):
             found[name] = own
     return found
+
+
+@functools.lru_cache(maxsize=256)
+def _accesses_of(code: CodeType, filename: str) -> list[Access]:
+    nodes = source_of(filename).functions_of(code)
+    return accesses_in(nodes[0], nested=True) if len(nodes) == 1 else []
 
 
 def _only_changes(function: FunctionType, access: Access, value: Any, depth: int) -> bool:
@@ -71,7 +134,7 @@ def _only_changes(function: FunctionType, access: Access, value: Any, depth: int
         return False
     if not isinstance(helper, FunctionType) or place >= helper.__code__.co_argcount:
         return False
-    return bool(unused_change(helper, helper.__code__.co_varnames[place], part, depth + 1))
+    return bool(change_for_caller(helper, helper.__code__.co_varnames[place], part, (), depth + 1))
 
 
 def _part_of(value: Any, path: Path) -> Any:
@@ -86,15 +149,21 @@ def _part_of(value: Any, path: Path) -> Any:
     return value
 
 
+def _overlap(one: Path, other: Path) -> bool:
+    return all(a == b or ANY_ITEM in (a, b) for a, b in zip(one, other, strict=False))
+
+
+def _is_returned(access: Access) -> bool:
+    around = (x for x in access.parents if not isinstance(x, ast.Tuple | ast.List | ast.Dict))
+    return isinstance(next(around), ast.Return)
+
+
 def _uses(access: Access, change: Access) -> bool:
     """Whether `access` can see what `change` did, for more than counting it."""
     if access.kind == "alias" or last_name(access.parents[0]) == "len":
         return False
-    for one, other in zip(access.path, change.path, strict=False):
-        if one != other and ANY_ITEM not in (one, other):
-            return False
     statement = next((x for x in change.parents if isinstance(x, ast.stmt)), None)
-    if statement in access.parents:
+    if statement in access.parents or not _overlap(access.path, change.path):
         return False
     # A test that comes before the change, as in `if x not in xs`, sees it only in a loop.
     tests = [x.test for x in access.parents if isinstance(x, ast.If)]

@@ -151,7 +151,7 @@ class Snapshot:
         if kind in ATOMS:
             return value
         if issubclass(kind, dict):
-            pairs = self._last(len(value), reversed(value.items()))
+            pairs = self._last(len(value), reversed(dict.items(value)))
             items = {key: self._of(item) for key, item in pairs}
             return items if len(items) == len(value) else (len(value), items)
         if issubclass(kind, _SEQUENCES):
@@ -230,7 +230,9 @@ def _held_by(item: Any) -> Iterable[Any]:
     if kind is FunctionType:
         return [*(item.__closure__ or ()), *defaults_of(item).values(), *vars(item).values()]
     if issubclass(kind, Composite):
-        parts: Iterable[Any] = item.parts()
+        parts: list[Any] = list(item.parts())
+        if not item.is_step and parts and isinstance(parts[0], FunctionType):
+            return parts[0].__closure__ or ()  # A workflow's default arguments are the run's own.
         return parts
     is_closed = issubclass(kind, _NOT_ENTERED) or package_of(kind) == "onceward"
     return () if is_closed else gc.get_referents(item)
