@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from onceward import Agent, Budget, OncewardError, step, tool, workflow
-from onceward.agents.budget import BUDGET
+from onceward.agents.budget_rows import BUDGET
 from onceward.engine.children import Children
 from onceward.models.protocol import Reply, Text
 from onceward.records import Usage

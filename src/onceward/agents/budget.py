@@ -1,7 +1,7 @@
 """Budgets: every request reserves the most that it can cost, and settles what it did cost.
 
 An account is the budget of a run or of one task. Its spend comes from the line's journal. Once
-another line draws on it, each line keeps its own share of it in one `BudgetRow`.
+another line draws on it, each line keeps its own share of it in the store (budget_rows.py).
 """
 
 from __future__ import annotations
@@ -17,23 +17,22 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from onceward.agents import budget_rows
+from onceward.agents.budget_rows import BudgetRow, Share, ShareRow, less
 from onceward.errors import Denied, OncewardError
 from onceward.execution.context import Call, CallContext
 from onceward.journal.entries import Record
-from onceward.journal.leases import is_available
-from onceward.journal.rows import RowData, pack, unpack
 from onceward.journal.runs import RunRow
 from onceward.journal.writer import unless_conflict
 from onceward.models.catalog import BoundModel
 from onceward.records import Budget, Usage
 from onceward.replay.index import ReplayIndex
-from onceward.stores.protocol import Put, Row, Wake
+from onceward.stores.protocol import Wake
 from onceward.values.keys import identifier
 
-BUDGET = "purse"
-"""The kind of a `BudgetRow` in the store."""
 POLL_SECONDS = 0.05
 ROUNDING = 1e-9
+Verdict = Literal["taken", "here", "elsewhere", "short"]
 
 _LOCKS: weakref.WeakValueDictionary[Any, asyncio.Lock] = weakref.WeakValueDictionary()
 
@@ -45,25 +44,6 @@ class Balance(Struct, frozen=True):
     limit: Budget
     spent: Usage
     """By the whole line and its background agents, with the most that lost requests can cost."""
-
-
-class Share(Struct, array_like=True):
-    spent: Usage
-    held: Usage
-    epoch: int = 0
-    """Of its line's lease. Under a later epoch, no request is in flight for what it holds."""
-
-
-class BudgetRow(RowData):
-    line: str
-    """The line that set it or, once that is deleted, one that draws on it."""
-    name: str
-    base: Budget
-    limit: Budget
-    shares: dict[str, Share]
-
-    def put(self, id: str) -> Put:
-        return Put(Row(BUDGET, id, pack(self), self.rev, parent=self.line))
 
 
 def check_budget(budget: Any) -> Budget | None:
@@ -103,21 +83,32 @@ class Account:
         self._base = self.limit = base or Budget(tokens=0)
         self._shared: bool | None = None
         self._held = Usage()
-        self._others: dict[str, Share] = {}
+        self._others = Share()
+        self._stored: ShareRow | None = None
+        """This line's share as the store has it, if that is known. No other line writes it."""
         self._freed: asyncio.Future[None] | None = None
         self._signal: asyncio.Future[None] | None = None
 
     async def reserve(self, context: CallContext, need: Usage, model: BoundModel) -> None:
         """Requests take turns, so only the first in the queue can be waiting at a gate."""
         async with context.turn_at(self.id, long=False):
-            while (verdict := await self._attempt(context, need, model)) != "taken":
+            while True:
+                if (verdict := await self._attempt(context, need, model)) == "elsewhere":
+                    verdict = await self._poll(context, need, model)
+                if verdict == "taken":
+                    return
                 if verdict == "here":
                     self._freed = asyncio.Future()
                     await context.rest(self._freed)
-                elif verdict == "elsewhere":
-                    await asyncio.sleep(POLL_SECONDS)
                 else:
                     await self._ask(context, need)
+
+    async def _poll(self, context: CallContext, need: Usage, model: BoundModel) -> Verdict:
+        """Wait for other lines to settle. Of this process's lines that wait, only one polls."""
+        async with self._lock(context, "polling"):
+            while (verdict := await self._attempt(context, need, model)) == "elsewhere":
+                await asyncio.sleep(POLL_SECONDS)
+        return verdict
 
     async def hold(self, context: CallContext, need: Usage) -> None:
         """Reserve whatever the limit, for a request that an earlier execution has sent."""
@@ -128,7 +119,7 @@ class Account:
 
     def settle(self, need: Usage, cost: Usage) -> None:
         self.spent += cost
-        self._held = _less(self._held, need)
+        self._held = less(self._held, need)
         if self._freed and not self._freed.done():
             self._freed.set_result(None)
 
@@ -146,8 +137,9 @@ class Account:
                     pass
 
     async def balance(self, context: CallContext) -> Balance:
-        await self._fetch(context)
-        spent = sum((s.spent for s in self._others.values()), self.spent)
+        async with self._lock(context):
+            await self._fetch(context)
+        spent = self._others.spent + self.spent
         usd, tokens = self.limit.usd, self.limit.tokens
         return Balance(
             None if usd is None else max(usd - spent.usd, 0.0),
@@ -156,11 +148,8 @@ class Account:
             spent,
         )
 
-    async def _attempt(
-        self, context: CallContext, need: Usage, model: BoundModel
-    ) -> Literal["taken", "here", "elsewhere", "short"]:
+    async def _attempt(self, context: CallContext, need: Usage, model: BoundModel) -> Verdict:
         """Take `need`, or say where a request in flight may yet free enough."""
-        line = context.run.line
         async with self._lock(context):
             while True:
                 if self._shared is not False and (not self._signal or self._signal.done()):
@@ -170,11 +159,8 @@ class Account:
                 if self._exceeded(need):
                     # The row must show this line's share as it is now. Others wait for what it
                     # holds, which may date from before a crash, and wake it if the limit rises.
-                    share = self._share(context)
-                    known = shared and (shared.limit, shared.shares.get(line)) == (
-                        self.limit,
-                        share,
-                    )
+                    current = self._stored == self._share(context) and self._stored.rev
+                    known = shared and shared.limit == self.limit and current
                     if known or not self._shared or await self._store(context, shared):
                         break
                     continue
@@ -184,26 +170,24 @@ class Account:
                     taken = not self._shared or await self._store(context, shared)
                 finally:
                     if not taken:
-                        self._held = _less(self._held, need)
+                        self._held = less(self._held, need)
                 if taken:
                     return "taken"
         if self._held.requests:
             return "here"
-        others = self._others
-        busy = [(context.scope, line) for line, share in others.items() if share.held.requests]
-        if not busy:
+        if not self._others.held.requests:
             return "short"
-        leases = await context.read(lambda store, _: store.leases(busy))
-        if any(x.epoch == others[x.line].epoch and not is_available(x) for x in leases):
+        if await context.read(budget_rows.is_held_elsewhere, self.id, context.run.line):
             return "elsewhere"
         # A line that has just settled and ended looks like one that died holding its share.
-        return "short" if await self._fetch(context) == shared else "elsewhere"
+        latest = await context.read(budget_rows.budget_of, self.id)
+        return "short" if latest == shared else "elsewhere"
 
-    def _share(self, context: CallContext) -> Share:
-        return Share(self.spent, self._held, context.epoch if self._held.requests else 0)
+    def _share(self, context: CallContext) -> ShareRow:
+        return ShareRow(Share(self.spent, self._held), context.epoch if self._held.requests else 0)
 
     def _committed(self) -> Usage:
-        return sum((s.spent + s.held for s in self._others.values()), self.spent + self._held)
+        return self._others.spent + self._others.held + self.spent + self._held
 
     def _exceeded(self, need: Usage) -> str:
         total, limit = self._committed() + need, self.limit
@@ -211,36 +195,47 @@ class Account:
             return "usd"
         return "tokens" if limit.tokens is not None and total.tokens > limit.tokens else ""
 
-    def _lock(self, context: CallContext) -> asyncio.Lock:
+    def _lock(self, context: CallContext, purpose: str = "writing") -> asyncio.Lock:
         """Lines in one process take turns at the row, where they would otherwise conflict."""
-        return _LOCKS.setdefault(
-            (asyncio.get_running_loop(), context.scope, self.id), asyncio.Lock()
-        )
+        key = asyncio.get_running_loop(), context.scope, self.id, purpose
+        return _LOCKS.setdefault(key, asyncio.Lock())
 
     async def _fetch(self, context: CallContext) -> BudgetRow | None:
         """Bring the limit and the other lines' shares up to date."""
         shared = None
         if self._shared is not False:
-            row = await context.read(lambda store, scope: store.get(scope, BUDGET, self.id))
-            shared = unpack(row, BudgetRow) if row else None
-            self._shared = bool(self._shared or row)
+            while (shared := await context.read(budget_rows.budget_of, self.id)) and shared.shares:
+                await unless_conflict(context.commit(*shared.move_shares_out(self.id)))
+            self._shared = bool(self._shared or shared)
+        own = await self._stored_share(context) if shared else None
         self.limit = self._base
-        if shared:
+        if shared and own:
+            self._others = shared.total - own.share
             if not self._owned:
                 self._base, self.name = shared.base, shared.name
             if shared.base == self._base:
                 self.limit = shared.limit
-            self._others = {k: v for k, v in shared.shares.items() if k != context.run.line}
         self._next_gate(context)
         return shared
 
+    async def _stored_share(self, context: CallContext) -> ShareRow:
+        if self._stored is None:
+            self._stored = await context.read(budget_rows.share_of, self.id, context.run.line)
+        return self._stored
+
     async def _store(self, context: CallContext, old: BudgetRow | None) -> bool:
-        line = context.run.line
-        shares = {**self._others, line: self._share(context)}
-        shared = BudgetRow(old.line if old else line, self.name, self._base, self.limit, shares)
-        shared.rev = old.rev if old else 0
-        raised = self._others if old and old.limit != self.limit else ()
-        return await unless_conflict(context.commit(shared.put(self.id), *map(Wake, raised)))
+        line, raised = context.run.line, set[str]()
+        if old and old.limit != self.limit:
+            raised = {*await context.read(budget_rows.lines_drawing_on, self.id, old)} - {line}
+        before, own = await self._stored_share(context), self._share(context)
+        own.rev = before.rev
+        total = self._others + own.share
+        shared = BudgetRow(old.line if old else line, self.name, self._base, self.limit, total)
+        shared.rev, self._stored = old.rev if old else 0, None
+        rows = shared.put(self.id), own.put(self.id, line)
+        if stored := await unless_conflict(context.commit(*rows, *map(Wake, raised))):
+            own.rev, self._stored = own.rev + 1, own
+        return stored
 
     def _next_gate(self, context: CallContext) -> str:
         """Apply the line's answers to the limit, and give the id of the gate that comes next."""
@@ -296,17 +291,6 @@ def _answers(limit: Budget, unit: str) -> dict[str, Any]:
         "additionalProperties": False,
         "minProperties": 1,
     }
-
-
-def _less(held: Usage, need: Usage) -> Usage:
-    if held.requests == 1:
-        return Usage()
-    return Usage(
-        held.requests - 1,
-        held.input_tokens - need.input_tokens,
-        held.output_tokens - need.output_tokens,
-        usd=held.usd - need.usd,
-    )
 
 
 class Meter:

@@ -16,7 +16,8 @@ from onceward.agents.output import Output
 from onceward.agents.services import FRAME, SERVICES, TOOL_USER, Frame, payers
 from onceward.agents.sessions.forked import lock_for
 from onceward.agents.sessions.lock import check_on_busy
-from onceward.agents.sessions.rows import OnBusy, Outcome
+from onceward.agents.sessions.rows import Outcome
+from onceward.agents.sessions.tickets import OnBusy
 from onceward.agents.tools import Toolset, Usable, in_format_1
 from onceward.errors import OncewardError
 from onceward.execution.context import AROUND_CALLS, Call, CallContext

@@ -15,7 +15,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from onceward.agents.batches.rows import batches_of
-from onceward.agents.budget import BUDGET
+from onceward.agents.budget_rows import BUDGET
 from onceward.agents.mail import MAIL
 from onceward.agents.named.members import AGENT, Members
 from onceward.agents.sessions.rows import SESSION, fetch

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from onceward.agents.budget import BudgetRow
+from onceward.agents.budget_rows import BudgetRow
 from onceward.engine.archive import Unit
 from onceward.engine.launcher import Launcher
 from onceward.engine.transfer import appends_of
@@ -37,7 +37,7 @@ class SharedBudget:
     async def open(self, launcher: Launcher, line: str) -> str:
         async with self._lock:
             if not self._stored:
-                row = BudgetRow(line, "these forks", self.limit, self.limit, {})
+                row = BudgetRow(line, "these forks", self.limit, self.limit)
                 await unless_conflict(launcher.runtime.commit(launcher.scope, row.put(self.id)))
                 self._stored = True
         return self.id

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import Struct
 
-from onceward.agents.budget import BUDGET
+from onceward.agents.budget_rows import BUDGET
 from onceward.agents.mail import MAIL
 from onceward.agents.named.members import Members
 from onceward.agents.named.repeats import sets_working

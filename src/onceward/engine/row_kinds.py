@@ -11,11 +11,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from onceward.agents.batches import rows as batches
-from onceward.agents.budget import BUDGET, BudgetRow
+from onceward.agents.budget_rows import BUDGET, SHARE, BudgetRow, lines_drawing_on
 from onceward.agents.mail import MAIL
 from onceward.agents.named.members import AGENT
 from onceward.agents.roster import NAME
 from onceward.agents.sessions import rows as sessions
+from onceward.agents.sessions.tickets import TICKET
 from onceward.engine.schedule_rows import SCHEDULE
 from onceward.journal.gates import GATE, GATE_NEWS
 from onceward.journal.keyed_effects import KEYED_EFFECT, stream_of
@@ -54,7 +55,9 @@ KINDS: dict[str, Kind] = {
     CANCEL: Kind(True),
     **dict.fromkeys(SIGNAL_KINDS, Kind(True)),
     batches.BATCH: Kind(True, lambda row: batches.streams_of(row.key)),
-    BUDGET: Kind(True, readers=lambda row: unpack(row, BudgetRow).shares),
+    BUDGET: Kind(True),
+    SHARE: Kind(True),
+    TICKET: Kind(True),
     sessions.SESSION: Kind(False, sessions.streams_of),
     AGENT: Kind(False, scope_at=("entry", "scope")),
     NAME: Kind(False, scope_at=("scope",)),
@@ -88,7 +91,12 @@ async def rows_of(store: Store, scope: str, line: str) -> list[Row]:
 
 async def is_needed(store: Store, scope: str, line: str, rows: Iterable[Row]) -> bool:
     """Whether an unfinished line waits for this one's result, or spends from its budget."""
-    for reader in {x for row in rows for x in KINDS[row.kind].readers(row)} - {line}:
+    readers = set[str]()
+    for row in rows:
+        readers.update(KINDS[row.kind].readers(row))
+        if row.kind == BUDGET:
+            readers.update(await lines_drawing_on(store, scope, row.key, unpack(row, BudgetRow)))
+    for reader in readers - {line}:
         if (run := await newest_run(store, scope, reader)) and run.status not in FINISHED:
             return True
     return bool(await store.find(scope, Query(AGENT, parent=line, limit=1)))

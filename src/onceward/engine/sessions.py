@@ -18,7 +18,7 @@ from onceward.errors import OncewardError, clamp
 from onceward.journal.writer import retry_conflicts
 from onceward.models.protocol import Message
 from onceward.records import Turn
-from onceward.stores.protocol import Drop, Remove, Wake, Write
+from onceward.stores.protocol import Drop, Remove, Write
 
 
 class Session(Struct, frozen=True):
@@ -45,7 +45,8 @@ class Sessions:
         row = await sessions.fetch(store, scope, sessions.check_id(id))
         messages = (await self._history(row)).messages
         said = await histories.all_said(store, scope, row.head) or [*messages]
-        await sessions.drop_ended(store, scope, row, "", spare=len(row.queue))
+        await row.read_queue(store, scope)
+        await sessions.read_front(store, scope, row, "", spare=len(row.queue))
         if row.task:
             known = Transcripts()
             known.feed(await store.load(scope, row.holder))
@@ -77,12 +78,13 @@ class Sessions:
                 f"Run {clamp(row.holder)} has a task in this session. Cancel it first.",
             )
         writes: list[Write] = [Remove(MAIL, r.key) for r in await unread(store, scope, id, None)]
-        writes += [Wake(ticket.line) for ticket in row.queue]
+        await row.read_queue(store, scope)
+        writes += row.clear_queue()
         writes += [Drop(row.stream)] if row.stream else []
         if sessions.origin(id):
             emptied = SessionRow(id, deleted=True, tags=row.tags)
             emptied.rev = row.rev
-            writes.append(emptied.put())
+            writes += emptied.put()
         else:
             writes.append(Remove(SESSION, id, row.rev))
         await self._launcher.runtime.commit(scope, *writes)

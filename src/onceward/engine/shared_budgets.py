@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from onceward.agents.budget import BUDGET, BudgetRow
+from onceward.agents.budget_rows import BUDGET, BudgetRow, lines_drawing_on
 from onceward.agents.mail import MAIL, Letter
 from onceward.agents.named.members import Members
 from onceward.engine.launcher import Launcher
@@ -29,7 +29,7 @@ async def hand_on_budgets(launcher: Launcher, ids: Iterable[str]) -> None:
         budget = unpack(row, BudgetRow)
         if waiting is None:
             waiting = await _yet_to_draw(store, scope)
-        for line in [*waiting.get(id, ()), *budget.shares]:
+        for line in [*waiting.get(id, ()), *await lines_drawing_on(store, scope, id, budget)]:
             if await newest_run(store, scope, line):
                 budget.line = line
                 return await launcher.runtime.commit(scope, budget.put(id))

@@ -101,7 +101,7 @@ def _migrate_agent(agent: dict[str, Any]) -> None:
 
 
 def _migrate_session(session: dict[str, Any]) -> None:
-    session["queue"] = [[line] for line in session.pop("waiting", ())]
+    session["queue"] = [[line, place] for place, line in enumerate(session.pop("waiting", ()))]
 
 
 _FROM_FORMAT_1: dict[str, Callable[[dict[str, Any]], None]] = {

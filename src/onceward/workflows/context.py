@@ -17,7 +17,7 @@ from onceward.agents.definition import Agent, Options, Prompt, TaskResult
 from onceward.agents.loop import run_task
 from onceward.agents.named.calls import Handle, send, spawn
 from onceward.agents.services import SERVICES
-from onceward.agents.sessions.rows import OnBusy
+from onceward.agents.sessions.tickets import OnBusy
 from onceward.calls.defaults import Defaults
 from onceward.calls.facts import Draw, Now, Question
 from onceward.calls.signals import Receive

@@ -147,7 +147,7 @@ class Spawn(Assignment):
         )
         context.writes = member.deliver(await self.letter(context, self._parts), entry.created_at)
         if member.tags:
-            context.writes.append(SessionRow(id, tags=member.tags).put())
+            context.writes += SessionRow(id, tags=member.tags).put()
         return msgspec.to_builtins(member.receipt())
 
 

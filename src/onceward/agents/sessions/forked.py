@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from onceward.agents.sessions import histories
 from onceward.agents.sessions import rows as sessions
 from onceward.agents.sessions.lock import Add, Open, SessionCache, SessionLock
-from onceward.agents.sessions.rows import Addition, Head, OnBusy, Segment
+from onceward.agents.sessions.rows import Addition, Head, Segment
+from onceward.agents.sessions.tickets import OnBusy
 from onceward.agents.transcripts import History
 from onceward.execution.context import CallContext
 from onceward.journal.runs import RunRow
@@ -44,8 +45,14 @@ class ForkedLock(SessionLock):
         """A fork keeps nobody waiting."""
 
     async def history(self, context: CallContext) -> History:
-        head, added = self.cache.forked.chain(self.head or Head())
-        return histories.joined(await context.read(histories.history, head), added)
+        cache, head = self.cache, self.head or Head()
+        known, before = cache.forked_histories.get(self.id, (None, History()))
+        base, added = cache.forked.chain(head, known)
+        if base != known:
+            before = await context.read(cache.memory.histories.get, base)
+        whole = histories.joined(before, added)
+        cache.forked_histories[self.id] = head, whole
+        return whole
 
 
 class _Look(Open):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import sys
+from collections import OrderedDict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
 from onceward.agents.messages import extend, without_media, without_unanswered
-from onceward.agents.sessions.rows import Head, Segment, Span
+from onceward.agents.sessions.rows import Head, Segment
+from onceward.agents.sessions.tickets import Span
 from onceward.agents.transcripts import History
 from onceward.errors import OncewardError
 from onceward.journal.entries import read
@@ -16,8 +19,13 @@ from onceward.jsontext import dumps, loads
 from onceward.models.protocol import Message
 from onceward.stores.protocol import Store
 
-MAX_KEPT_BYTES = 32 * 1024 * 1024
-"""How much an engine keeps of the sessions that it read last, measured as they are stored."""
+MAX_KEPT_BYTES = 64 * 1024 * 1024
+"""The most memory that an engine spends on keeping the sessions that it used last."""
+_SESSION_BYTES, _MESSAGE_BYTES, _PART_BYTES = 2_000, 700, 300
+"""What the objects take besides their content, with their wire forms. These are upper figures."""
+_ENCODED_COPIES = 4
+"""An adapter keeps a message in up to two wire forms, whose buffers have room to spare, and Python
+keeps the UTF-8 of a text that is not ASCII."""
 
 
 async def segments(store: Store, scope: str, stream: str, span: Span) -> dict[int, Segment]:
@@ -81,30 +89,69 @@ async def all_said(store: Store, scope: str, head: Head) -> list[Message]:
     return [message for _, added in chain for message in added.whole or added.said.messages]
 
 
+def _memory_of(said: History) -> int:
+    total = sum(_PART_BYTES + sys.getsizeof(text) for text in said.wholes.values())
+    for message in said.messages:
+        total += _MESSAGE_BYTES + _PART_BYTES * len(message.parts)
+        total += _content_bytes(msgspec.to_builtins(message)) + _ENCODED_COPIES * len(
+            dumps(message)
+        )
+    return total
+
+
+def _content_bytes(data: object) -> int:
+    """As Python holds it: one wide character makes a whole text take four bytes for each."""
+    if isinstance(data, dict):
+        return sum(map(_content_bytes, data.values()))
+    if isinstance(data, list | tuple):
+        return sum(map(_content_bytes, data))
+    return sys.getsizeof(data)
+
+
+class _Kept(NamedTuple):
+    head: Head
+    history: History
+    memory: int
+
+
 class Histories:
-    """An engine's last read of each session, so that a turn reads only what is new since."""
+    """The sessions that an engine used last, so that a turn reads only what is new since.
+
+    What is kept is used only if the store has a chain of segments from its head to the one that
+    is asked for. A head holds the hash of all that came before it.
+    """
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[str, str], tuple[Head, History, int]] = {}
-        self._bytes = 0
+        self._kept: OrderedDict[tuple[str, str], _Kept] = OrderedDict()
+        self._memory = 0
 
     async def get(self, store: Store, scope: str, head: Head) -> History:
-        key, chain = (scope, head.stream), None
-        known, before, size = self._take(key)
-        if known.start == head.start and 0 < known.position <= head.position:
-            chain = await _chain(store, scope, head, known.position + 1)
-        if chain is None or (chain[0][1].base if chain else head) != known:
-            before, size, chain = History(), 0, await _chain(store, scope, head, head.start)
-        whole = joined(before, chain)
-        size += sum(len(dumps(added.said)) for _, added in chain)
-        self._take(key)
-        if head.position and size <= MAX_KEPT_BYTES:
-            self._kept[key], self._bytes = (head, whole, size), self._bytes + size
-        while self._bytes > MAX_KEPT_BYTES:
-            self._take(next(iter(self._kept)))
-        return replace(whole, messages=[*whole.messages])
+        """As `history`. The result is shared, so the caller must not change it."""
+        if not head.position:
+            return History()
+        key, chain = (scope, head.stream), []
+        kept = self._take(key)
+        if kept and kept.head == head:
+            await segment(store, scope, head.stream, head.span)  # It may have been deleted.
+        elif kept and kept.head.start == head.start:
+            chain = await _chain(store, scope, head, kept.head.position + 1)
+        if kept is None or kept.head != (chain[0][1].base if chain else head):
+            kept = _Kept(Head(), History(), _SESSION_BYTES)
+            chain = await _chain(store, scope, head, head.start)
+        whole = joined(kept.history, chain)
+        memory = kept.memory + sum(_memory_of(added.said) for _, added in chain)
+        self._keep(key, _Kept(head, whole, memory))
+        return whole
 
-    def _take(self, key: tuple[str, str]) -> tuple[Head, History, int]:
-        kept = self._kept.pop(key, None) or (Head(), History(), 0)
-        self._bytes -= kept[2]
+    def _keep(self, key: tuple[str, str], kept: _Kept) -> None:
+        self._take(key)  # Another task may have read it meanwhile.
+        if kept.memory <= MAX_KEPT_BYTES:
+            self._kept[key] = kept
+            self._memory += kept.memory
+        while self._memory > MAX_KEPT_BYTES:
+            self._take(next(iter(self._kept)))
+
+    def _take(self, key: tuple[str, str]) -> _Kept | None:
+        if kept := self._kept.pop(key, None):
+            self._memory -= kept.memory
         return kept

@@ -20,7 +20,8 @@ from onceward.agents.sessions import histories
 from onceward.agents.sessions import rows as sessions
 from onceward.agents.sessions.interrupting import Interrupter
 from onceward.agents.sessions.queueing import Place, SessionMemory
-from onceward.agents.sessions.rows import Addition, Head, OnBusy, Outcome, SessionRow
+from onceward.agents.sessions.rows import Addition, Head, Outcome, SessionRow
+from onceward.agents.sessions.tickets import OnBusy, Ticket
 from onceward.agents.sessions.unstored import ForkedSessions
 from onceward.agents.transcripts import History, Transcripts
 from onceward.agents.waiting import ChildRuns
@@ -30,7 +31,7 @@ from onceward.journal.entries import IndexedRecord, Record
 from onceward.journal.writer import unless_conflict
 from onceward.models.protocol import Part
 from onceward.replay.index import ReplayIndex
-from onceward.stores.protocol import Put
+from onceward.stores.protocol import Write
 from onceward.values.keys import digest, token
 
 
@@ -48,6 +49,8 @@ class SessionCache:
         self.finished: dict[str, str] = {}
         """The final hash of each task that was given no session."""
         self.forked = ForkedSessions.carried(index.carried_sessions)
+        self.forked_histories: dict[str, tuple[Head, History]] = {}
+        """In a fork, what the last task in each session was shown."""
         self.transcripts: dict[str, Transcripts] = defaultdict(Transcripts)
 
     @cached_property
@@ -161,9 +164,9 @@ class SessionLock:
             if self.head and self.head.position and self.head.stream != row.stream:
                 raise histories.gone()
             held = row.holder == context.run.line and row.task == context.call.site.task
-            self._held = held or await unless_conflict(context.commit(self.claim(context, row)))
+            self._held = held or await unless_conflict(context.commit(*self.claim(context, row)))
 
-    def claim(self, context: CallContext, row: SessionRow) -> Put:
+    def claim(self, context: CallContext, row: SessionRow) -> list[Write]:
         return row.claim(context.run.line, context.call.site.task, self.prompt)
 
     async def history(self, context: CallContext) -> History:
@@ -185,7 +188,7 @@ class SessionLock:
         waiting = (n for n, guest in enumerate(self._guests) if not guest.outcome.done())
         return [number for number in waiting if number not in self._heard]
 
-    async def _steering(self, context: CallContext) -> tuple[SessionRow, list[sessions.Ticket]]:
+    async def _steering(self, context: CallContext) -> tuple[SessionRow, list[Ticket]]:
         row = await context.read(sessions.fetch, self.id)
         return row, await context.read(sessions.waiting_to, row, "steer", context.run.line)
 
@@ -201,7 +204,7 @@ class SessionLock:
             stored = await context.read(histories.segment, row.stream, ticket.prompt)
             parts += stored.said.messages[0].parts
             ticket.joined = True
-        context.writes = [row.put()] if tickets else []
+        context.writes = row.put() if tickets else []
         return Steering(parts, guests)
 
     def hear(self, steering: Steering) -> None:
@@ -249,7 +252,7 @@ class Open(SessionCall):
             by = context.run if origin[0] == context.run.line else None
             context.writes.append(row.append(head, Addition(said, size), by))
             head = row.head
-        context.writes.append(lock.claim(context, row))
+        context.writes += lock.claim(context, row)
         return msgspec.to_builtins(head)
 
     async def _derive(self, context: CallContext, line: str, task: str) -> History:
@@ -282,6 +285,6 @@ class Add(SessionCall):
         base = await lock.base(context, row.head, lock.head.position)
         if base != lock.head:
             addition = addition.after_others(base.size)
-        await context.read(sessions.drop_ended, row, run.line, spare=2)
+        await context.read(sessions.read_front, row, run.line, spare=2)
         context.writes = [row.append(base, addition, run), *row.leave(run.line)]
         return msgspec.to_builtins(row.head)

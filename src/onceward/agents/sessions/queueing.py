@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
-from bisect import insort
 from collections.abc import Callable, Sequence
 from weakref import WeakValueDictionary
 
 from onceward.agents.sessions import rows as sessions
 from onceward.agents.sessions.histories import Histories
-from onceward.agents.sessions.rows import OnBusy, Segment, SessionRow, Ticket
+from onceward.agents.sessions.rows import Segment, SessionRow
+from onceward.agents.sessions.tickets import OnBusy, Ticket
 from onceward.agents.transcripts import History
-from onceward.agents.waiting import ChildRuns, LineWaiter
+from onceward.agents.waiting import ChildRuns, LineWaiter, Pollers, is_due
 from onceward.clock import growing_pauses
 from onceward.execution.context import CallContext
 from onceward.journal.leases import is_available, lease_of
@@ -30,7 +31,6 @@ CLAIM_SECONDS = 0.05
 """How long a worker may take to claim a line that is due."""
 EARLY_RESULTS = 8
 """A run that has received more results than this is no longer racing those that began with it."""
-PAUSE_PER_PLACE, LONGEST_PAUSE = 0.1, 3.0
 _MAX_PASSED = 10_000
 
 
@@ -42,6 +42,10 @@ class SessionMemory:
         self.passed: set[tuple[str, str]] = set()
         """The lines that no later run needs to wait for."""
         self._writing: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+        self._pollers: WeakValueDictionary[tuple[str, str], Pollers] = WeakValueDictionary()
+
+    def pollers(self, scope: str, id: str) -> Pollers:
+        return self._pollers.setdefault((scope, id), Pollers())
 
     def writing(self, scope: str, id: str) -> asyncio.Lock:
         """Runs that change one row at once would conflict, again and again."""
@@ -61,7 +65,14 @@ class Place:
         self, context: CallContext, prompt: Sequence[Part], on_busy: OnBusy = "queue"
     ) -> SessionRow:
         """The row, once it is this line's turn, or once the task that it steered has ended."""
-        line, waiter, attended = context.run.line, LineWaiter(context), set[str]()
+        pollers = self._memory.pollers(context.scope, self._id)
+        with contextlib.closing(LineWaiter(context, pollers)) as waiter:
+            return await self._wait(context, waiter, prompt, on_busy)
+
+    async def _wait(
+        self, context: CallContext, waiter: LineWaiter, prompt: Sequence[Part], on_busy: OnBusy
+    ) -> SessionRow:
+        line, attended = context.run.line, set[str]()
         rivals: list[str] | None = None
         while True:
             row = await self._read(context)
@@ -76,15 +87,17 @@ class Place:
             elif row.first not in ("", line):
                 ahead = row.first
                 needs_a_hand = on_busy == "interrupt" or ahead != row.holder
-                if needs_a_hand and ahead not in attended and await _is_due(context, ahead):
+                if (
+                    needs_a_hand
+                    and ahead not in attended
+                    and is_due(await context.read(lease_of, ahead))
+                ):
                     # There may be no worker, and then nothing else would execute that line.
                     attended.add(ahead)
                     self._child_runs.attend(ahead)
                     await asyncio.sleep(CLAIM_SECONDS)
                 else:
-                    # A line is woken as it nears the front, so those far back look seldom.
-                    place = row.queue.index(ticket) if ticket else 0
-                    await waiter.watch(ahead, min(place * PAUSE_PER_PLACE, LONGEST_PAUSE))
+                    await waiter.watch(ahead)
             elif rivals:
                 await self._let_pass(context, rivals)
                 rivals = []
@@ -106,7 +119,7 @@ class Place:
         if row.deleted:
             raise sessions.not_found(self._id, context.scope)
         await context.read(sessions.admit, row, context.run)
-        await context.read(sessions.drop_ended, row, context.run.line)
+        await context.read(sessions.read_front, row, context.run.line)
         return row
 
     async def _change(
@@ -114,7 +127,7 @@ class Place:
     ) -> bool:
         async with self._memory.writing(context.scope, self._id):
             row = await context.read(sessions.fetch, self._id)
-            await context.read(sessions.drop_ended, row, context.run.line, spare=2)
+            await context.read(sessions.read_front, row, context.run.line, spare=2)
             return not (writes := change(row)) or await unless_conflict(context.commit(*writes))
 
     async def _enter(self, context: CallContext, prompt: Sequence[Part], on_busy: OnBusy) -> None:
@@ -123,11 +136,11 @@ class Place:
         async with self._memory.writing(context.scope, self._id):
             row = await self._read(context)
             stored, span = row.store(Segment(said=History([Message("user", tuple(prompt))])))
-            insort(row.queue, Ticket(run.line, started, span, on_busy), key=lambda x: x.started)
+            row.enqueue([Ticket(run.line, started, span, on_busy)])
             wakes = [Wake(row.holder)] if row.holder and on_busy == "interrupt" else []
             # The entry shows later runs that this one has come this far.
             await unless_conflict(
-                context.append("queued", dumps(self._id), stored, row.put(), *wakes)
+                context.append("queued", dumps(self._id), stored, *row.put(), *wakes)
             )
 
     async def _rivals(self, store: Store, scope: str, context: CallContext) -> list[str]:
@@ -173,8 +186,3 @@ class Place:
             await asyncio.sleep(next(pauses))
             rivals = await context.read(self._behind, context, rivals, waited < CLAIM_SECONDS)
         self._memory.passed.update((context.scope, line) for line in rivals)
-
-
-async def _is_due(context: CallContext, line: str) -> bool:
-    lease = await context.read(lease_of, line)
-    return lease is not None and not lease.holder and lease.due_in is not None and lease.due_in <= 0

@@ -1,4 +1,4 @@
-"""Sessions in the store: a row with the head, the lock and the queue, and a stream of segments.
+"""Sessions in the store: a row with the head and the lock, a queue, and a stream of segments.
 
 A segment is one task's messages, and names the head that it follows. The stream only grows: a
 resume that redoes a task adds a segment beside the old one, and the head moves to it. The prompt
@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import get_args
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from onceward.agents.mail import collected
 from onceward.agents.messages import Size, show, weigh
+from onceward.agents.sessions.tickets import OnBusy, Span, Stage, StoredTickets, Ticket
 from onceward.agents.transcripts import History
 from onceward.errors import OncewardError, clamp
 from onceward.journal.entries import split
@@ -31,14 +33,6 @@ from onceward.values.keys import digest, new_id
 SESSION = "session"
 INTERRUPTED = "[The task that took the above was cut off. It may have done some of it.]"
 MAX_SHOWN_PROMPT = 16_000
-OnBusy = Literal["queue", "steer", "interrupt"]
-
-
-class Span(NamedTuple):
-    """The positions of a first and a last entry."""
-
-    first: int
-    last: int
 
 
 class Head(Struct, frozen=True, omit_defaults=True):
@@ -115,19 +109,6 @@ class Addition(Struct, frozen=True):
         )
 
 
-class Ticket(Struct, array_like=True, gc=False):
-    """A line's place in a session's queue."""
-
-    line: str
-    started: float = 0.0
-    prompt: Span = Span(0, 0)
-    on_busy: OnBusy = "queue"
-    joined: bool = False
-    """Whether its prompt has joined the task under way."""
-    ended: Span | None = None
-    """The segment of the task that it joined, once that has ended."""
-
-
 class SessionRow(RowData):
     id: str
     stream: str = ""
@@ -139,6 +120,9 @@ class SessionRow(RowData):
     prompt: str = ""
     """The holder's task, and the start of its prompt, which its journal has only after a reply."""
     queue: list[Ticket] = []
+    """The tickets that have been read, in order. Only a row of format 1 stores them here."""
+    stages: list[Stage] = []
+    """The stages that may have tickets. A session that nobody waits for needs no further read."""
     deleted: bool = False
     """Set for a task's own session, which could otherwise be read from the journal again."""
     tags: dict[str, str] = {}
@@ -152,10 +136,40 @@ class SessionRow(RowData):
     def ticket(self, line: str) -> Ticket | None:
         return next((ticket for ticket in self.queue if ticket.line == line), None)
 
-    def put(self) -> Put:
-        return Put(Row(SESSION, self.id, pack(self), self.rev, state=self.first))
+    @cached_property
+    def _stored(self) -> StoredTickets:
+        return StoredTickets()
 
-    def claim(self, line: str, task: str, prompt: Sequence[Part]) -> Put:
+    def enqueue(self, tickets: list[Ticket]) -> None:
+        self.queue = sorted([*self.queue, *tickets], key=lambda ticket: ticket.place)
+
+    async def read_ticket(self, store: Store, scope: str, line: str) -> None:
+        if self.stages and line not in ("", self.holder):
+            self.enqueue(await self._stored.of_line(store, scope, self.stream, line))
+
+    async def read_queue(
+        self, store: Store, scope: str, *stages: Stage, limit: int | None = None
+    ) -> None:
+        """Read the next `limit` tickets in each of `stages`. By default, read the whole queue."""
+        for stage in self.stages:
+            if not stages or stage in stages:
+                self.enqueue(await self._stored.next_in(store, scope, self.stream, stage, limit))
+
+    def put(self) -> list[Write]:
+        """The writes that store the row, and what has changed in the queue."""
+        if self.queue:
+            self._open_stream()
+        stages = {*self.stages} - self._stored.empty | {ticket.stage for ticket in self.queue}
+        data = pack(replace(self, queue=[], stages=sorted(stages)))
+        row = Row(SESSION, self.id, data, self.rev, state=self.first)
+        return [Put(row), *self._stored.changes_to(self.stream, self.queue)]
+
+    def clear_queue(self) -> list[Write]:
+        """The writes that remove the tickets that have been read, and wake their lines."""
+        wakes = [Wake(ticket.line) for ticket in self.queue]
+        return [*self._stored.changes_to(self.stream, []), *wakes]
+
+    def claim(self, line: str, task: str, prompt: Sequence[Part]) -> list[Write]:
         self.queue = [ticket for ticket in self.queue if ticket.line != line]
         self.holder, self.task = line, task
         self.prompt = "\n".join(map(show, prompt))[:MAX_SHOWN_PROMPT]
@@ -176,10 +190,13 @@ class SessionRow(RowData):
         self.drop(line)
         # The second is woken in case the first is ending at this very moment.
         waiting = [ticket.line for ticket in self.queue if not ticket.ended][: 2 * was_first]
-        return [self.put(), *map(Wake, answered + waiting)]
+        return [*self.put(), *map(Wake, answered + waiting)]
+
+    def _open_stream(self) -> None:
+        self.stream = self.stream or f"session.{new_id()}"
 
     def store(self, segment: Segment) -> tuple[Append, Span]:
-        self.stream = self.stream or f"session.{new_id()}"
+        self._open_stream()
         entries = split(self.last + 1, "session", "value", dumps(segment))
         self.last = entries[-1].seq
         return Append(self.stream, entries), Span(entries[0].seq, self.last)
@@ -255,16 +272,30 @@ async def _is_alive(store: Store, scope: str, line: str) -> bool:
     return run is not None and run.status not in ENDED
 
 
-async def drop_ended(
+async def read_front(
     store: Store, scope: str, session: SessionRow, own: str, spare: int = 0
 ) -> None:
-    """Drop ended lines from the front, until a live one has the turn and `spare` more wait."""
-    waiting = [ticket.line for ticket in session.queue if not ticket.ended]
-    for line in filter(None, [session.holder, *waiting]):
-        if line != own and not await _is_alive(store, scope, line):
-            session.drop(line)
-        elif (spare := spare - 1) < 0:
+    """Read as much of the queue as the line `own` needs, and drop the lines there that have ended.
+
+    That is its own ticket, the line that has the turn or is next, and `spare` more that wait.
+    """
+    await session.read_ticket(store, scope, own)
+    alive, holder = {own}, session.holder
+    has_ended = holder not in ("", own) and not await _is_alive(store, scope, holder)
+    if has_ended or holder == own:
+        await session.read_queue(store, scope, "joined")
+    if has_ended:
+        session.drop(holder)
+    wanted = spare if session.holder else spare + 1
+    while wanted:
+        await session.read_queue(store, scope, *get_args(OnBusy), limit=wanted)
+        front = [x.line for x in session.queue if x.stage in get_args(OnBusy)][:wanted]
+        alive.update([x for x in front if x not in alive and await _is_alive(store, scope, x)])
+        if alive.issuperset(front):
             break
+        for line in set(front) - alive:
+            session.drop(line)
+    await session.read_queue(store, scope, "answered", limit=1)
     # A line that ended before it could read its answer would otherwise stay for ever.
     answered = next((ticket.line for ticket in session.queue if ticket.ended), own)
     if answered != own and not await _is_alive(store, scope, answered):
@@ -277,6 +308,7 @@ async def waiting_to(
     """The tickets of the live lines that want to steer `own`, or to interrupt it."""
     if session.holder != own:
         return []
+    await session.read_queue(store, scope, action)
     tickets = (x for x in session.queue if x.on_busy == action and not (x.joined or x.ended))
     return [x for x in tickets if await _is_alive(store, scope, x.line)]
 
@@ -301,6 +333,6 @@ async def unlock_all(store: Store, scope: str, run: RunRow, mailbox: str) -> Seq
             writes.append(session.append(session.head, Addition(said, size), run))
             held[mailbox] = session
     for session in held.values():
-        await drop_ended(store, scope, session, run.line, spare=2)
+        await read_front(store, scope, session, run.line, spare=2)
         writes += session.leave(run.line)
     return writes

@@ -25,10 +25,12 @@ class ForkedSessions(msgspec.Struct):
         needed = {x[0].position: x for head in self.heads.values() for x in self.chain(head)[1]}
         return loads(dumps(ForkedSessions(self.heads, needed)))
 
-    def chain(self, head: Head) -> tuple[Head, list[tuple[Head, Segment]]]:
-        """The stored head that `head` goes back to, and the segments since, oldest first."""
+    def chain(
+        self, head: Head, known: Head | None = None
+    ) -> tuple[Head, list[tuple[Head, Segment]]]:
+        """The stored or `known` head that `head` goes back to, and the segments since, in order."""
         segments = list[tuple[Head, Segment]]()
-        while head.position < 0:
+        while head.position < 0 and head != known:
             segments.append(self.added[head.position])
             head = segments[-1][1].base
         return head, segments[::-1]
