@@ -31,45 +31,32 @@ async def test_an_error_of_the_provider_is_never_reused(shop, retries):
 
 
 @pytest.mark.parametrize(
-    ("fault", "error"),
-    [(SERVER_ERROR, openai.InternalServerError), (None, openai.APITimeoutError)],
+    ("fault", "error", "ask_first"),
+    [
+        (SERVER_ERROR, openai.InternalServerError, lambda: ask("First", max_retries=0)),
+        (None, openai.APITimeoutError, lambda: ask("First", max_retries=0, timeout=1)),
+        (None, TimeoutError, lambda: asyncio.wait_for(ask("First"), 1.5)),
+    ],
 )
-async def test_a_recovery_follows_a_fallback_that_the_function_took(shop, fault, error):
+async def test_a_recovery_follows_a_fallback_that_the_function_took(
+    shop, monkeypatch, fault, error, ask_first
+):
+    monkeypatch.setattr("onceward.durable.pace.PATIENCE_SECONDS", 0.5)
     shop.provider.inject(fault)
-    shop.provider.latency = lambda request: (
-        60 * (prompt_of(request) == "First choice" and not fault)
-    )
+    shop.provider.latency = lambda request: 60 * (prompt_of(request) == "First" and not fault)
 
     @durable
     async def careful() -> str:
         try:
-            said = await ask("First choice", max_retries=0, timeout=1)
+            said = await ask_first()
         except error:
-            said = await ask("Second choice")
+            said = await ask("Second")
         return said + await charge(500)
 
     async with shop.engine() as engine:
         run = await engine.run(careful())
         run = await engine.recover(run, approve=run.gates)
-    assert (run.output, shop.paid()) == ("<Second choice>charged 500", 2)
-
-
-async def test_a_recovery_waits_for_a_timeout_of_the_functions_own(shop, monkeypatch):
-    monkeypatch.setattr("onceward.durable.pace.PATIENCE_SECONDS", 0.5)
-    shop.provider.latency = lambda request: 60 * (prompt_of(request) == "First choice")
-
-    @durable
-    async def impatient() -> str:
-        try:
-            said = await asyncio.wait_for(ask("First choice"), 2)
-        except TimeoutError:
-            said = await ask("Second choice")
-        return said + await charge(500)
-
-    async with shop.engine() as engine:
-        run = await engine.run(impatient())
-        run = await engine.recover(run, approve=run.gates)
-    assert (run.output, shop.paid()) == ("<Second choice>charged 500", 2)
+    assert (run.output, shop.paid()) == ("<Second>charged 500", 2)
 
 
 def after(setback, ask_first):

@@ -37,6 +37,8 @@ class Conversation:
         self.began_in = 0.0
         """When the run that paid for its first reply was created."""
         self.last_key = ""
+        self.said: dict[str, str] = {}
+        """The instructions and the prompt of the last request that was answered."""
         self.call_ids: list[bytes] = []
         self.counts = Counter[str]()
 

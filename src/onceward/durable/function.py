@@ -329,7 +329,7 @@ class FunctionRun:
         self.execution.tools.update(tool["name"] for tool in request.tools)
         talk = self._conversations.of(request) or Conversation(request, DIRECT.get() or self.start)
         self._deliver()
-        call = RecordedCall(exchange, talk.turns, talk.last_key)
+        call = RecordedCall(exchange, talk)
         # An SDK's retry takes the key of the attempt that failed.
         if retried := self._retried.get(spec):
             occurrence = retried.pop()
@@ -338,6 +338,7 @@ class FunctionRun:
             self._samples[spec] += 1
 
         def hand_over() -> None:
+            talk.said = call.said
             self._conversations.note_reply(talk, call.key, call.seq, call.reply.calls)
             copy_outcome(call.future, outcome)
 

@@ -79,7 +79,10 @@ class FunctionRecords:
         return turns + [str(seq) for seq in reversed(failures)]
 
     def next_setback(self, key: str) -> IndexedRecord | None:
-        return setbacks.popleft() if (setbacks := self._setbacks.get(key)) else None
+        if not (setbacks := self._setbacks.get(key)):
+            return None
+        setbacks[0].taken = True
+        return setbacks.popleft()
 
     def take_abandoned(self, note: IndexedRecord) -> None:
         """A call that the function gave up on may have finished. Its record is not waited for."""

@@ -9,6 +9,7 @@ import msgspec
 from onceward.agents.conversation import HIDDEN_PROMPT_BYTES
 from onceward.agents.requests import ModelCall
 from onceward.agents.services import SERVICES, payers
+from onceward.durable.conversations import Conversation
 from onceward.durable.exchange import Exchange, StoredResponse
 from onceward.durable.wire import WireRequest, is_local
 from onceward.execution.context import CallContext
@@ -54,13 +55,14 @@ def _model_of(request: WireRequest) -> BoundModel:
 class SDKCall(ModelCall):
     batch = False
 
-    def __init__(self, exchange: Exchange, turn: int = 0) -> None:
+    def __init__(self, exchange: Exchange, talk: Conversation | None = None) -> None:
+        """A later turn of `talk` shows only what is new, such as the instructions of a handoff."""
         request, self.exchange = exchange.request, exchange
-        shown: dict[str, Any] = {"turn": turn}
-        if not turn:
-            said = {"instructions": request.instructions, "prompt": "".join(request.prompts[-1:])}
-            shown = {name: text[:SHOWN_CHARACTERS] for name, text in said.items() if text}
-            shown["model"] = request.model
+        turn, before = (talk.turns, talk.said) if talk else (0, {})
+        self.said = {"instructions": request.instructions, "prompt": "".join(request.prompts[-1:])}
+        new = {name: text for name, text in self.said.items() if text != before.get(name)}
+        shown: dict[str, Any] = {name: x[:SHOWN_CHARACTERS] for name, x in new.items() if x}
+        shown |= {"turn": turn} if turn else {"model": request.model}
         super().__init__(_model_of(request), payers(), request.spec, shown)
 
     async def perform(self, context: CallContext) -> Any:
@@ -81,10 +83,11 @@ class RecordedCall(SDKCall):
 
     is_from_elsewhere = True
 
-    def __init__(self, exchange: Exchange, turn: int, follows: str) -> None:
-        """`follows` is the key of the reply whose tool calls it answers."""
-        super().__init__(exchange, turn)
-        self.facts: dict[str, Any] = {"follows": follows, "settings": exchange.request.settings}
+    def __init__(self, exchange: Exchange, talk: Conversation) -> None:
+        super().__init__(exchange, talk)
+        settings = exchange.request.settings
+        self.facts: dict[str, Any] = {"follows": talk.last_key, "settings": settings}
+        """For its record. It `follows` the reply whose tool calls it answers."""
         self.reply = Reply(())
         self.run_created_at = float("inf")
         """When the run that paid for it was created."""
