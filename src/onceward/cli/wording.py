@@ -143,7 +143,9 @@ def advice(context: CommandContext, run: Run[Any]) -> list[str]:
         return next_lines(context, "signal", run.id, run.signals[0], "JSON")
     if run.status == "completed":
         return next_lines(context, "show", run.id)
-    return next_lines(context, *resume_words(run.id, run.batch))
+    # A plain resume would stop again at a request that a clock has changed.
+    rechecks = run.status == "diverged" and run.error and run.error.message.endswith("--recheck")
+    return next_lines(context, *resume_words(run.id, run.batch), *["--recheck"] * bool(rechecks))
 
 
 def resume_words(run_id: str, batch: bool) -> tuple[str, ...]:
