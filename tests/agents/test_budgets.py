@@ -324,3 +324,31 @@ async def test_what_a_run_held_when_it_died_does_not_keep_its_agent_waiting(engi
         async with asyncio.timeout(5):
             assert (await later.resume(run, args={"plans": False})).output == "budget"
         await asyncio.gather(dying, return_exceptions=True)
+
+
+async def test_what_an_abandoned_request_held_does_not_keep_an_agent_waiting(engine):
+    async def freeze(request):
+        await asyncio.Event().wait()
+
+    @step(effect="read")
+    async def is_planning() -> None:
+        await until(lambda: frozen.requests)
+        await until(engine.gates)
+        await engine.agents.settle()
+
+    @step(effect="read")
+    async def approve_and_watch() -> str:
+        [gate] = await engine.gates()
+        return (await engine.recover(gate.run_id, approve=[gate])).gates[0].kind
+
+    @workflow
+    async def lead(ctx) -> str:
+        await ctx.spawn(looker, "Go")
+        plan = asyncio.ensure_future(ctx.agent("Plan", settings=CAP, model=frozen))
+        await is_planning()
+        plan.cancel()
+        return await approve_and_watch()
+
+    frozen = ScriptedModel(freeze, price=(0, 100))
+    async with engine(looking(), MemoryStore()) as engine, asyncio.timeout(5):
+        assert (await engine.run(lead(), budget=Budget(usd=0.025))).output == "budget"

@@ -33,7 +33,7 @@ def test_no_seed_breaks_a_rule():
     assert counts["needless gate"] == 0
 
 
-@pytest.mark.parametrize("seed", [11159, 11584, 17752, 17958, 18561, 19958, 21216, 22245])
+@pytest.mark.parametrize("seed", [11159, 11584, 17752, 17958, 18561, 19958, 21216, 22245, 23183])
 def test_a_seed_that_has_shown_a_fault_breaks_no_rule(seed):
     assert simulate(seed)["needless gate"] == 0
 

@@ -89,6 +89,10 @@ class Account:
         self._freed: asyncio.Future[None] | None = None
         self._signal: asyncio.Future[None] | None = None
 
+    @property
+    def is_shared(self) -> bool:
+        return bool(self._shared)
+
     async def reserve(self, context: CallContext, need: Usage, model: BoundModel) -> None:
         """Requests take turns, so only the first in the queue can be waiting at a gate."""
         async with context.turn_at(self.id, long=False):

@@ -49,8 +49,7 @@ class ModelCall(Call):
             reply = reply or await self.model.complete(request, context.text, bill)
             context.record.usage = reply.usage
         finally:
-            if context.interrupted or not context.abandoned:
-                await bill.publish()
+            await bill.close()
         data: dict[str, Any] = msgspec.to_builtins(Reply(reply.parts, reply.stop))
         return data
 
@@ -152,6 +151,17 @@ class _Bill:
     async def publish(self) -> None:
         for account in self._call.accounts:
             await account.publish(self._context)
+
+    async def close(self) -> None:
+        """Other lines wait for what it held, so they are told even if the call is abandoned."""
+        context, told = self._context, False
+        try:
+            if context.interrupted or not context.abandoned:
+                await self.publish()
+                told = True
+        finally:
+            if not told and any(account.is_shared for account in self._call.accounts):
+                context.while_executing(self.publish)
 
     def _sent(self, usage: Usage) -> Sent:
         call, site = self._call, self._call.site

@@ -12,6 +12,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from msgspec.structs import replace
 
 from onceward.clock import Clock
+from onceward.errors import OncewardError
 from onceward.execution.dependencies import Provider
 from onceward.execution.events import call_event
 from onceward.execution.limits import SharedLimits
@@ -325,6 +326,17 @@ class CallContext:
         task.add_done_callback(state.errands.remove)
         task.add_done_callback(lambda _: state.on_rest())
         return task
+
+    def while_executing(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Like `before_parking`, for a write that is given up when the execution closes."""
+
+        async def write() -> None:
+            with contextlib.suppress(OncewardError):  # A store that fails stops the run itself.
+                await work()
+
+        if not self._state.writer.closed:
+            self._state.expendable.add(task := self.before_parking(write()))
+            task.add_done_callback(self._state.expendable.remove)
 
     def next_signal(self) -> asyncio.Future[None]:
         """Resolves after the next `Wake` of this line. Take it before looking at the store."""

@@ -197,8 +197,8 @@ class LiveExecution(Replayer):
 
     def close(self) -> None:
         self._writer.close()
-        for context in self._live.values():
-            context.task.cancel()
+        for task in [*self.state.expendable, *(context.task for context in self._live.values())]:
+            task.cancel()
         super().close()
 
     def note(self, type: Literal["phase", "log"], text: str, site: CallSite) -> None:

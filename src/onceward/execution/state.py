@@ -103,6 +103,8 @@ class RunState:
         self.resting: dict[ReplayedCall, Wait] = {}
         self.errands: set[asyncio.Task[None]] = set()
         """Work that may end a call's rest, and so keeps the run from parking."""
+        self.expendable: set[asyncio.Future[None]] = set()
+        """The errands that are cancelled when the execution closes."""
         self.alarms = Alarms(environment.clock)
         self.parking_alarms = Alarms(environment.clock)
         """The timers that never keep the run in memory."""
