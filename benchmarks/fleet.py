@@ -27,7 +27,7 @@ from onceward.values.keys import new_id
 from tests.proofs import neighbours, network
 
 EXECUTED = 5000
-RUNS_A_SECOND, QUIET_RUNS = 2000 / 120, 500
+RUNS_A_SECOND, QUIET_RUNS = 2000 / 120, 300
 
 
 @step(effect="read")

@@ -38,3 +38,4 @@ def test_bad_runs_and_partitions_fail_no_run_of_another_tenant(postgres_server):
     seen = neighbours.trial(size=40, lease=2)
     assert seen["completed"] + seen.get("in doubt", 0) == 40
     assert (seen["brief_partition"], seen["long_partition"]) == (1, 2)
+    assert seen["to end"]["all"]["runs"] == seen["completed"]

@@ -15,7 +15,6 @@ INSERT INTO grants (line, host, at) VALUES (NEW.line,
 RETURN NULL; END$$;
 CREATE TRIGGER log_grant AFTER UPDATE ON onceward_leases FOR EACH ROW
 WHEN (OLD.holder <> NEW.holder) EXECUTE FUNCTION log_grant()"""
-UNTOUCHED = "no fault"
 
 
 class Stay(NamedTuple):
@@ -48,9 +47,16 @@ def summary(waits, stays, faults):
     for line, (start, end) in waits.items():
         own = [stay._replace(end=min(stay.end, end)) for stay in stays[line] if stay.start < end]
         met = {name for name, fault in faults if any(map(fault.overlaps, own))}
-        groups[" + ".join(sorted(met)) or UNTOUCHED].append(end - start)
-    everything = [seconds for group in groups.values() for seconds in group]
-    return {"all": _spread(everything)} | {name: _spread(groups[name]) for name in sorted(groups)}
+        groups[" + ".join(sorted(met)) or "no fault"].append(end - start)
+    totals = {
+        "all": [x for group in groups.values() for x in group],
+        # No other worker may have a run before the lease of its own worker expires.
+        "all that were never cut off": [
+            x for name, group in groups.items() if "partition" not in name for x in group
+        ],
+    }
+    ordered = totals | dict(sorted(groups.items()))
+    return {name: _spread(seconds) for name, seconds in ordered.items() if seconds}
 
 
 def _spread(seconds):
