@@ -1,11 +1,10 @@
 """What a step changes in memory is never silently missing after a replay."""
 
-import dataclasses
 import textwrap
 
 import pytest
 
-from onceward import OncewardError, step, workflow
+from onceward import step, workflow
 
 HEAD = """
 import asyncio, dataclasses, functools, heapq, io, logging, sqlite3, types
@@ -125,9 +124,9 @@ MADE_BY_THE_RUN = {
         "return best",
         "put changed heap",
     ),
-    "self": ("", "c = Cart()\nawait c.add('a')", "return c.items", "add changed self.items"),
-    "self, read by a method": ("", "c = Cart()\nawait c.add('a')", "return c.size()", "self.items"),
-    "self, read by a step": ("", "c = Cart()\nawait c.add('a')", "return await c.ship()", "ship"),
+    "self": ("", "c = Cart()\nawait c.add('a')", "return c.items", "add changed self."),
+    "self, read by a method": ("", "c = Cart()\nawait c.add('a')", "return c.size()", "self."),
+    "self, read by a step": ("", "c = Cart()\nawait c.add('a')", "return await c.ship()", "self."),
     "a cursor": ("", "c = Cart()\nawait c.next_page()", "return await c.next_page()", "self.page"),
     "a dataclass": (
         "",
@@ -145,7 +144,7 @@ MADE_BY_THE_RUN = {
         "",
         f"{NESTED}@step\ndef count() -> int: return len(found)\nawait add('a')",
         "return await count()",
-        "count reads it, and was not run",
+        "add changed found",
     ),
     "a callback": (
         "def crawl(on_page) -> None: on_page('p')",
@@ -153,7 +152,7 @@ MADE_BY_THE_RUN = {
         "return pages",
         "crawl changed on_page",
     ),
-    "a global that it clears": (SENT, "SENT.clear()\nawait send('a')", "return SENT", "SENT"),
+    "a cache": ("", "c = Cart()\nawait c.price('a')", "return await c.price('a')", "self.cache"),
 }
 OUTSIDE_AND_READ = {
     "a list": (SENT, "await send('a')", "return SENT", "send changed SENT", ["a"]),
@@ -166,23 +165,6 @@ OUTSIDE_AND_READ = {
         "bump changed N",
         1,
     ),
-    "an object": ("C = Cart()", "await C.add('a')", "return C.items", "self.items", ["a"]),
-    "a whole object": (
-        "N = Notes([])\n@step\ndef add() -> None: N.lines.append(1)",
-        "await add()",
-        "return dataclasses.asdict(N)",
-        "add changed N.lines",
-        {"lines": [1], "title": ""},
-    ),
-    "an argument": (
-        "N = Notes([])\n@step\ndef add() -> None: N.lines.append(1)\n"
-        "@step\ndef count(notes: Notes) -> int: return len(notes.lines)",
-        "await add()",
-        "return await count(N)",
-        "count is given it",
-        1,
-    ),
-    "a factory's": ("GOT = []\nadd = adder(GOT)", "await add('a')", "return GOT", "sink", ["a"]),
     "a class's": (
         "class Seen: ids = []\n@step\ndef see() -> None: Seen.ids.append(1)",
         "await see()",
@@ -199,7 +181,6 @@ HARMLESS = {
         "sent = await send()",
         "assert sent",
     ),
-    "another key": (STATE, "await call()", "assert STATE['url']"),
     "an object outside": ("C = Cart()", "await C.add('a')", "await C.add('b')\nawait C.ship()"),
     "a result's attribute": (
         "C = Cart()\n@step\ndef notes() -> Notes: return Notes([])",
@@ -208,8 +189,6 @@ HARMLESS = {
     ),
     "a factory's log": ("add = adder([])", "await add('a')", "await add('b')"),
     "a log that is handed over": ("LOG = []", "add = adder(LOG)\nawait add('a')", "await add('b')"),
-    "a count that nothing reads": ("", "c = Cart()\nawait c.add('a')", "await c.add('b')"),
-    "a cache": ("", "c = Cart()\nawait c.price('a')", "assert await c.price('a') == 1"),
     "a connection": ("", "c = Cart()\nawait c.query()", "assert await c.query() == 1"),
     "a cache that both use": (
         "TEXTS = {}\ndef text(k):\n    if k not in TEXTS: TEXTS[k] = k * 2\n    return TEXTS[k]\n"
@@ -221,11 +200,6 @@ HARMLESS = {
         "",
         "log = logging.getLogger('x')\n@step\ndef say() -> None: log.info('a')\nawait say()",
         "log.info('b')",
-    ),
-    "attempts": (
-        "",
-        "n = 0\n@step\ndef go() -> int:\n    nonlocal n\n    n += 1\n    return n\nawait go()",
-        "pass",
     ),
     "what the body changes meanwhile": (
         "",
@@ -259,7 +233,7 @@ async def test_a_global_that_the_body_reads_lasts_only_in_its_process(case, thro
 
 
 @pytest.mark.parametrize("case", HARMLESS)
-async def test_a_change_that_nothing_can_miss_is_replayed(case, through_a_park):
+async def test_a_call_that_changed_no_data_of_the_run_is_replayed(case, through_a_park):
     run = await through_a_park(*HARMLESS[case], fresh=True)
     assert (run.status, run.error) == ("completed", None)
 
@@ -303,134 +277,3 @@ IDS = []
         run = await engine.resume(run)
     assert (run.output, (tmp_path / "paid").read_text()) == (["r1"], "x")
     assert not (tmp_path / "refunded").exists()
-
-
-@dataclasses.dataclass
-class Order:
-    id: int = 1
-    status: str = "new"
-    lines: list[int] = dataclasses.field(default_factory=list)
-
-    def pay(self):
-        self.status = "paid"
-
-
-def note(into):
-    into.append(1)
-
-
-def appends(value):
-    if 1 not in value:
-        value.append(1)
-    return len(value)
-
-
-def fills_items(value):
-    for row in value:
-        row["text"] = row["text"].strip()
-
-
-def sets_a_field(value):
-    value.status = "paid"
-    return value.id
-
-
-def calls_a_method(value):
-    value.pay()
-
-
-def calls_a_helper(value):
-    note(value.lines)
-
-
-def sorts(value):
-    value.sort()
-    return value[0]
-
-
-def returns_it(value):
-    value.pay()
-    return value.status
-
-
-def takes_a_key(value):
-    return value.pop("text")
-
-
-def copies_it(value):
-    value = list(value)
-    value.append(1)
-
-
-def keeps_the_items(value):
-    kept = []
-    for row in value:
-        kept.append(row)
-        row["text"] = ""
-    return kept
-
-
-@pytest.mark.parametrize(
-    ("function", "value", "part"),
-    [
-        (appends, [], "value"),
-        (fills_items, [{"text": " a"}], "value[][text]"),
-        (sets_a_field, Order(), "value.status"),
-        (calls_a_method, Order(), "value"),
-        (calls_a_helper, Order(), "value.lines"),
-        (sorts, [2, 1], ""),
-        (returns_it, Order(), ""),
-        (takes_a_key, {"text": "a"}, ""),
-        (copies_it, [], ""),
-        (keeps_the_items, [{"text": "a"}], ""),
-    ],
-)
-async def test_a_step_that_changes_an_argument_for_its_caller_is_not_run(
-    function, value, part, engine
-):
-    changing = step(function)
-
-    @workflow
-    async def flow(ctx) -> str:
-        try:
-            await changing(value)
-        except OncewardError as error:
-            return f"{error.code} {error.message}"
-        return ""
-
-    refusal = f"step.changed_memory {function.__name__} was not run: it changes {part} for"
-    output = (await engine.run(flow())).output
-    assert output.startswith(refusal) if part else output == ""
-
-
-ARGUMENTS = """
-@step
-def add(cart: list[int]) -> int:
-    cart.append(1)
-    return sum(cart)
-@step
-def extended(cart: list[int]) -> list[int]:
-    cart.append(1)
-    return cart
-@step
-def sign(headers: dict) -> str:
-    headers["key"] = "k"
-    return str(headers)
-"""
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "is_refused"),
-    [
-        ("cart = []\nawait add(cart)", "return cart", True),
-        ("h = {'a': 1}\nawait sign(headers=h)", "return h.get('key')", True),
-        ("cart = []\nawait add(cart)", "await add(cart)", False),
-        ("cart = []\nmore = await extended(cart)", "return cart + more", False),
-        ("h = {'a': 1}\nawait sign(h)", "return h", False),
-    ],
-)
-async def test_a_step_that_uses_its_change_is_refused_if_the_caller_looks_for_it(
-    before, after, is_refused, load, engine
-):
-    run = await engine.run(load(app=source(ARGUMENTS, before, after))())
-    assert (run.error and run.error.code) == ("step.changed_memory" if is_refused else None)

@@ -108,28 +108,17 @@ async def test_a_read_that_comes_out_the_same_is_not_stored_again(engine, log):
 
 
 PROGRAM = """
-import dataclasses, sqlite3, time, uuid
+import time, uuid
 from onceward import step, workflow
 SENT, STARTED = [], time.time()
 
 class Client:
-    def __init__(self, db=None):
-        self.url, self.session, self.db = "u", uuid.uuid4(), db
-    @step
-    def get(self) -> str: return self.url
+    def __init__(self): self.session = uuid.uuid4()
     @step
     def trace(self) -> str: return str(self.session)
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    url: str = "u"
-    made: float = dataclasses.field(default_factory=time.time)
+CLIENT = Client()
 
-CLIENT, SETTINGS = Client(), Settings()
-CONNECTED = Client(sqlite3.connect(":memory:", check_same_thread=False))
-
-@step
-def fetch() -> str: return CLIENT.url + SETTINGS.url
 @step
 def uptime() -> float: return time.time() - STARTED
 
@@ -150,17 +139,13 @@ async def priced(ctx) -> None:
 """
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
-@pytest.mark.parametrize(
-    "call", ["STEPS['send']", "STEPS['post']", "CLIENT.get", "CONNECTED.get", "fetch"]
-)
-async def test_what_a_step_cannot_see_opens_no_gate_in_another_process(call, load, engine):
+@pytest.mark.parametrize("call", ["STEPS['send']", "STEPS['post']"])
+async def test_steps_from_a_factory_open_no_gate_in_another_process(call, load, engine):
     run = await engine.run(load(app=PROGRAM.replace("CALL", call))())
     load(app=PROGRAM.replace("CALL", call).replace("PROMPT", "reworded"))
     assert (await engine.resume(run)).status == "completed"
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize(
     ("call", "name"), [("CLIENT.trace", "self.session"), ("uptime", "STARTED")]
 )

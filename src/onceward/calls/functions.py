@@ -17,7 +17,6 @@ from onceward.replay.memory import Reach
 from onceward.values.classes import may_be_one_name
 from onceward.values.contents import Composite, Contents
 from onceward.values.fingerprints import Fingerprint, fingerprint_of
-from onceward.values.held import relevant
 from onceward.values.keys import digest
 from onceward.values.sources import package_of
 
@@ -55,16 +54,15 @@ def identify(step: Subject, classes: Sequence[Any], execution: Execution) -> Ide
     shape = contents.of(step.function)
     is_plain = isinstance(step.function, FunctionType) and not shape[1][1]
     reached = fingerprint_of([*contents.code, *classes], step.defined_at)
-    held = relevant(contents, reached.uses, home) if contents.held else {}
-    data = "" if is_plain else digest(shape, held)[:12]
+    data = "" if is_plain else digest(shape, contents.held)[:12]
     holder = step.function.__self__ if isinstance(step.function, MethodType) else step
-    is_outside = is_plain or execution.memory.names(holder)
+    is_the_runs = step.is_closure or (holder is not step and not execution.memory.names(holder))
     variable = execution.body.names.get(id(holder), "")
     key = (
         reached,
         data,
         variable,
-        is_outside,
+        is_the_runs,
         step.effect,
         step.is_closure,
         contents.mutable,
@@ -75,11 +73,12 @@ def identify(step: Subject, classes: Sequence[Any], execution: Execution) -> Ide
         mutables = execution.body.mutables
         both = [place for x, place in reached.mutables.items() if x in mutables]
         function = _function_of(step, contents, reached, execution, bool(both), data, variable)
-        names = {f"self{x}" if x[0] == "." else x: digest(part)[:12] for x, part in held.items()}
-        reach = Reach(step.function, home, reached, both)
-        has_state = bool(both or contents.mutable or contents.variables)
-        is_watched = has_state and (not is_outside or execution.memory.matters(reach))
+        names = {f"self{x}" if x[0] == "." else x: digest(part)[:12] for x, part in contents.held}
         function = replace(function, id=digest(function)[:12], held=names)
+        only_its = reached.changes - execution.body.changes
+        filled = [place for place in both if {place[1], f".{place[1]}"} & only_its]
+        reach = Reach(step.function, home, reached, filled)
+        is_watched = filled or (is_the_runs and (contents.mutable or contents.variables))
         known = execution.functions[key] = function, reach if is_watched else None
     if is_plain:  # What any other holds may differ at its next call.
         execution.functions[step, *classes] = known

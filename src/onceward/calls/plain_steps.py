@@ -8,7 +8,7 @@ import inspect
 import math
 import time
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, Never, cast, get_args
 
 from onceward.calls.callbacks import Callback
@@ -19,12 +19,10 @@ from onceward.execution.threads import Thread
 from onceward.records import Effect
 from onceward.replay.loop import in_workflow
 from onceward.values import format1
-from onceward.values.arguments import change_for_caller, changeable_parameters, later_uses
-from onceward.values.callables import layers_of, name_of
+from onceward.values.callables import name_of
 from onceward.values.contents import Contents
-from onceward.values.fingerprints import Fingerprint
 from onceward.values.http_errors import read_urllib_body
-from onceward.values.keys import ATOMS, describe, digest
+from onceward.values.keys import describe, digest
 from onceward.values.signatures import Signature
 
 Approval = bool | Callable[..., bool]
@@ -132,24 +130,6 @@ class PlainStep(Subject):
         except OSError as error:
             read_urllib_body(error)
             raise
-
-    def refuse_changed_arguments(self, arguments: dict[str, Any], body: Fingerprint) -> None:
-        for name in self._changeable:
-            if type(value := arguments.get(name)) in ATOMS:
-                continue
-            place = list(self.signature.parameters).index(name)
-            later = later_uses(body, self.name, name, place)
-            if part := change_for_caller(layers_of(self.function)[-1], name, value, later):
-                raise OncewardError(
-                    "step.changed_memory",
-                    f"{self.name} was not run: it changes {part} for its caller, but a step gets a "
-                    f"copy of {name}, so the change would be lost. Have {self.name} return the "
-                    "value, and let the workflow keep it.",
-                )
-
-    @functools.cached_property
-    def _changeable(self) -> Collection[str]:
-        return changeable_parameters(layers_of(self.function)[-1])
 
     def asks_approval(self, arguments: dict[str, Any]) -> bool:
         """Only `False` from a predicate lets a call through."""

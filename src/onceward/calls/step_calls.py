@@ -36,8 +36,6 @@ class StepCall(EffectCall):
     _may_go_on = False
     """A `once` call timed out. Its error is not for a model, which would only call it again."""
     _reach: Reach | None = None
-    _given: dict[str, Any] | None = None
-    """The caller's own arguments, if the function gets copies."""
     _has_run = False
 
     def __init__(self, step: PlainStep, values: dict[str, Any]) -> None:
@@ -55,7 +53,7 @@ class StepCall(EffectCall):
                 self.inputs, classes = exact_arguments(values, plain=not types)
                 # The function gets its own copy: what was shown is what runs, and what it
                 # changes in place stays out of a workflow that a replay would not change.
-                self.values, self._given = copy.deepcopy(values), values
+                self.values = copy.deepcopy(values)
                 break
         self.spec = digest(self.kind, step.name, self.arguments, types)
         execution = here().execution
@@ -172,18 +170,9 @@ class StepCall(EffectCall):
 
     async def perform(self, context: CallContext) -> Any:
         self.check_result_type()
-        if self._given or self._reach:
-            self._check_memory()
         if self.step.once_per:
             return await KeyedCall(self, context, lambda: self.step.key_of(self.values)).perform()
         return await super().perform(context)
-
-    def _check_memory(self) -> None:
-        given, memory = self._given or {}, self.site.execution.memory
-        if memory.lost:
-            memory.admit(self.name, self._reach, self.effect == "once", given.values())
-        if self.step.is_users and not self.hands_over_errors:  # A model never looks at them again.
-            self.step.refuse_changed_arguments(given, self.site.execution.body)
 
     def check_changes(self, record: Record) -> None:
         if self._reach and not self._has_run:
@@ -211,7 +200,7 @@ class StepCall(EffectCall):
             return await self._execute(context)
         finally:
             alone = releases == execution.releases and not self.is_from_elsewhere
-            context.record.changed = execution.memory.changes(reach, before, alone)
+            context.record.changed = reach.changes(before, alone)
 
     async def _execute(self, context: CallContext) -> Any:
         step, attempt = self.step, 0

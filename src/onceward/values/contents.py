@@ -9,7 +9,7 @@ import inspect
 import re
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import datetime, time
 from hashlib import sha256
 from types import (
@@ -19,7 +19,7 @@ from types import (
     MethodType,
     ModuleType,
 )
-from typing import Any, Literal, NamedTuple, get_origin
+from typing import Any, Literal, get_origin
 
 from onceward.values.keys import ATOMS, digest, new_id
 from onceward.values.objects import (
@@ -60,14 +60,6 @@ class Composite:
         raise NotImplementedError
 
 
-class Held(NamedTuple):
-    """One value in a closure or an attribute, such as `client.session_id`."""
-
-    path: tuple[tuple[str, Any], ...]
-    """Each name on the way to it, with the class that has it if it is an attribute."""
-    described: Any
-
-
 class Contents:
     """Describes values, and collects what it meets on the way.
 
@@ -80,8 +72,9 @@ class Contents:
 
         With `apart`, what closures and attributes hold goes to `held`, and not in a description.
         """
-        self._apart, self._path = apart, list[tuple[str, Any]]()
-        self.held: list[Held] = []
+        self._apart, self._path = apart, list[str]()
+        self.held: list[tuple[str, Any]] = []
+        """By a name such as `client.session_id`, so that a gate can say which value differs."""
         self._home, self._arguments = home, arguments
         self._open: set[int] = set()
         self._objects = 0
@@ -171,7 +164,7 @@ class Contents:
             n for n in attributes if type(getattr(kind, n, None)) is functools.cached_property
         }
         return {
-            name: self._named(f".{name}", item, value, self._changed, kind)
+            name: self._named(f".{name}", item, value, self._changed)
             for name, item in sorted(attributes.items())
             if name not in cached and name != "__weakref__"
         }
@@ -187,12 +180,9 @@ class Contents:
 
     def _callable(self, value: Any) -> Any:
         if isinstance(value, functools.partial):
-            return self._whole(lambda: [self.of(value.func), self._bound_by(value)])
+            return [self.of(value.func), self._bound_by(value)]
         if isinstance(value, MethodType):
-            code = getattr(value.__func__, "__code__", None)
-            if code and is_users_file(code.co_filename, package_of(value), self._home):
-                return [self.of(value.__func__), self.of(value.__self__)]
-            return self._whole(lambda: [self.of(value.__func__), self.of(value.__self__)])
+            return [self.of(value.__func__), self.of(value.__self__)]
         if isinstance(value, BuiltinFunctionType):  # as in `log.append`, whose list is a variable
             owner = value.__self__
             free = owner is None or isinstance(owner, ModuleType | type)
@@ -208,12 +198,6 @@ class Contents:
             return value.name
         module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
         return [value.__name__, not is_users_module(module, self._home) and package_of(value)]
-
-    def _whole(self, describe: Callable[[], Any]) -> Any:
-        """Take nothing apart, since no source of the user's says which parts are read."""
-        apart, self._apart = self._apart, False
-        described, self._apart = describe(), apart
-        return described
 
     def _held_by(self, function: FunctionType) -> Any:
         code = function.__code__
@@ -251,17 +235,15 @@ class Contents:
         bound = by_place | partial.keywords
         return {name: self._named(name, item, item, changed) for name, item in bound.items()}
 
-    def _named(
-        self, name: str, value: Any, holder: Any, changed: set[str], owner: Any = None
-    ) -> Any:
+    def _named(self, name: str, value: Any, holder: Any, changed: set[str]) -> Any:
         if name in changed:
             return self._variable(name, holder)
         if not self._apart:
             return self.of(value)
-        self._path.append((name, owner))
+        self._path.append(name if name[0] == "." else f" {name}")
         count, described = len(self.held), self.of(value)
         if len(self.held) == count:
-            self.held.append(Held(tuple(self._path), described))
+            self.held.append(("".join(self._path).rpartition(" ")[2], described))
             described = None
         self._path.pop()
         return described

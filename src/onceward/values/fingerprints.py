@@ -20,12 +20,11 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from types import FunctionType, ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from onceward.values.callables import layers_of
 from onceward.values.contents import CODE, Composite, Contents
 from onceward.values.function_facts import FunctionFacts, documented_in, facts_of
-from onceward.values.held import code_in, methods_in, relevant
+from onceward.values.held import code_in, methods_in
 from onceward.values.keys import digest
 from onceward.values.late_imports import LateImports
 from onceward.values.objects import (
@@ -45,7 +44,6 @@ from onceward.values.sources import (
     source_of,
     statements_by_name,
 )
-from onceward.values.uses import Functions, Uses, uses_of
 
 Namespace = dict[str, Any]
 _MISSING = object()
@@ -67,11 +65,7 @@ class Fingerprint:
         self._bindings: list[tuple[Any, str, Any]] = []
         self.mutables: dict[Any, tuple[Any, str]] = {}
         """The globals that it names and that can change: by identity, their holder and name."""
-        self.functions = Functions([], [])
-        self._entries = {id(root) for root in roots}
         self._body = [] if into_steps else list(roots)
-        self._uses_beside = WeakKeyDictionary[Fingerprint, Uses]()
-        self._aliases: dict[int, set[str]] = {}
         self.changes: set[str] = set()
         """The variables and attributes that its functions assign to or change in place."""
         self.steps: set[str] = set()
@@ -83,14 +77,12 @@ class Fingerprint:
         self._at_import: list[tuple[Namespace, str, set[str]]] = []
         """The globals that statements outside functions name, with the attributes they mention."""
         self._is_importing = False
-        self._objects: list[tuple[str, Any, Contents]] = []
         self._documented: set[str] = set()
         self._visited: list[Any] = []
         self._imports = LateImports(home)
         self._visit_all()
         for name, data in self._imports.found:
             self._constant(name, data)
-        self._count_attributes()
         self._count_docstrings()
         self.code = digest(sorted(self._hashes))[:12]
         self.constants = {name: digest(sorted(x))[:12] for name, x in self._constants.items()}
@@ -102,10 +94,6 @@ class Fingerprint:
             if names.get(name, _MISSING) is not then:
                 return False
         return True
-
-    @functools.cached_property
-    def uses(self) -> Uses:
-        return uses_of(self.functions)
 
     @property
     def values(self) -> list[Any]:
@@ -120,16 +108,6 @@ class Fingerprint:
         cells = [cell for x in functions for cell in getattr(x, "__closure__", None) or ()]
         variables += [value for cell in cells for value in cell_contents(cell)]
         return [*self._body, *variables, *self.values]
-
-    def uses_beside(self, step: Fingerprint) -> Uses:
-        """What a workflow's body uses, when `step` is not taken for a part of it."""
-        if step not in self._uses_beside:
-            self._uses_beside[step] = uses_of(self.functions, step.functions)
-        return self._uses_beside[step]
-
-    def names_of(self, value: Any) -> set[str]:
-        """The names under which its code reaches a global, or an attribute of a module."""
-        return {dot + name for name in self._aliases.get(id(value), ()) for dot in ("", ".")}
 
     def _is_new(self, key: Any) -> bool:
         return not (key in self._seen or self._seen.add(key))  # type: ignore[func-returns-value]
@@ -147,15 +125,6 @@ class Fingerprint:
                 done += 1
                 if id(names.get(name)) not in self._wrapped:
                     self._global(names, name, attributes, names)
-
-    def _count_attributes(self) -> None:
-        """Count the attributes of global objects, less those that no code can read."""
-        whole = {id(names.get(name)) for names, name, _ in self._at_import}
-        for label, value, contents in self._objects:
-            uses = Uses(mentions={".__dict__"}) if id(value) in whole else self.uses
-            for name, data in relevant(contents, uses, self._home, [label, f".{label}"]).items():
-                self._constant(label + name if name[0] == "." else f"{label}.{name}", data)
-        self._objects.clear()
 
     def _count_docstrings(self) -> None:
         """Count those that the code reads. If it is unclear whose it reads, all of them count."""
@@ -179,8 +148,7 @@ class Fingerprint:
             self._visited.append(item)
             self.steps |= {item.name} if item.is_step else set()
             for part in item.parts() if self._into_steps or not item.is_step else ():
-                self._queue += (code := code_in(part, self._home))
-                self._entries.update(map(id, code) if id(item) in self._entries else ())
+                self._queue += code_in(part, self._home)
                 if callable(part) and not isinstance(part, Composite):
                     self._by_value(item.name, part)
         elif isinstance(item, type) and is_users_module(_module_of(item), self._home):
@@ -195,9 +163,6 @@ class Fingerprint:
             steps = {getattr(layers_of(x)[-1], "__code__", None) for x in self._wrapped.values()}
             if skipped := frozenset(x for x in codes_in(code) if x in steps and x is not code):
                 facts = FunctionFacts(code, skipped)
-        else:
-            is_entry = id(function) in self._entries
-            (self.functions.entries if is_entry else self.functions.others).append(code)
         self._documented |= facts.documented
         self._hashes.add(facts.hash)
         self.changes |= facts.changes
@@ -227,7 +192,7 @@ class Fingerprint:
                 isinstance(value, list | dict | set)
                 and name not in self._source(names).reassigned_globals
             ):
-                self._mutable(names, name, value)  # Other code may import it by name.
+                self.mutables.setdefault(id(value), (names, name))  # It may be imported by name.
             self._by_source(name, names, user)
             return
         if value is not _MISSING or "__file__" not in names:  # A later cell may define the name.
@@ -235,7 +200,7 @@ class Fingerprint:
         self.names[id(value)] = min(name, self.names.get(id(value), name))
         if value is _MISSING or self._by_value(name, value):
             return
-        self._mutable(names, name, value)
+        self.mutables.setdefault(id(value), (names, name))
         self._queue += (held := code_in(value, self._home))
         steps = [x for x in held if isinstance(x, Composite) and x.is_step]
         self._wrapped |= {
@@ -256,10 +221,6 @@ class Fingerprint:
             if not is_variable:
                 self._as_loaded(name, value, names)
 
-    def _mutable(self, names: Namespace, name: str, value: Any) -> None:
-        self.mutables.setdefault(id(value), (names, name))
-        self._aliases.setdefault(id(value), set()).add(name)
-
     def _as_loaded(self, name: str, value: Any, names: Namespace) -> None:
         """Count data such as parsed settings by its value, unless it holds more than data."""
         contents = Contents(self._home)
@@ -267,7 +228,11 @@ class Fingerprint:
         described = contents.at_first_sight(value)
         if not (contents.opaque or contents.variables):
             self._constant(name, described)
-            self._objects += [(name, value, contents)] if contents.held else []
+            self._attributes_in(name, contents)
+
+    def _attributes_in(self, label: str, contents: Contents) -> None:
+        for part, data in contents.held:
+            self._constant(f"{label}.{part.lstrip('.')}", data)
 
     def _attributes(self, value: Any, attributes: set[str], user: Namespace) -> None:
         """What code can take from a module, a function or a step of the user's that it names."""
@@ -313,7 +278,7 @@ class Fingerprint:
             # The user's own code under its own name is covered by `code`.
             if not isinstance(value, ModuleType | Composite) and not _is_bare(described, label):
                 self._constant(label, described)
-                self._objects += [(label, value, contents)] if contents.held else []
+                self._attributes_in(label, contents)
         return not contents.mutable
 
     def _by_source(self, name: str, home: Namespace, user: Namespace) -> bool:

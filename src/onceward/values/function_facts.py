@@ -6,7 +6,6 @@ import ast
 import dis
 from types import CodeType
 
-from onceward.values.accesses import last_name
 from onceward.values.keys import digest
 from onceward.values.sources import as_data, bytecode_as_data, codes_in, names_in, source_of
 
@@ -25,7 +24,7 @@ class FunctionFacts:
         steps = [step for inner in codes for step in dis.get_instructions(inner)]
         self.globals = {x.argval for x in steps if x.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
         defaults = [x for n in nodes for x in (*n.args.defaults, *n.args.kw_defaults) if x]
-        variables, mentioned = names_in([x for x in defaults if last_name(x) != "Depends"])
+        variables, mentioned = names_in([x for x in defaults if _last_name(x) != "Depends"])
         self.globals |= variables - set(code.co_freevars)
         # Text counts too, for getattr(config, "RATE").
         texts = {x.argval for x in steps if isinstance(x.argval, str) and x.argval.isidentifier()}
@@ -56,7 +55,15 @@ def documented_in(nodes: list[ast.AST]) -> set[str]:
     for node in (node for root in nodes for node in ast.walk(root)):
         match node:
             case ast.Attribute(value, "__doc__"):
-                found.add(last_name(value))
-            case ast.Call(function, [value]) if last_name(function) == "getdoc":
-                found.add(last_name(value))
+                found.add(_last_name(value))
+            case ast.Call(function, [value]) if _last_name(function) == "getdoc":
+                found.add(_last_name(value))
     return found
+
+
+def _last_name(node: ast.AST) -> str:
+    """`c` for `a.b.c`."""
+    match node:
+        case ast.Name(name) | ast.Attribute(_, name):
+            return name
+    return ""

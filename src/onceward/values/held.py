@@ -1,63 +1,15 @@
-"""The code that a value holds, and which of its data can make a difference to a step."""
+"""The code that a value holds."""
 
 from __future__ import annotations
 
 import functools
-import sys
-from collections.abc import Collection
 from types import FunctionType
 from typing import Any
 
-from onceward.values.contents import CODE, Composite, Contents, Held
+from onceward.values.contents import CODE, Composite, Contents
 from onceward.values.objects import (
     attributes_of,
 )
-from onceward.values.sources import is_users_module
-from onceward.values.uses import Uses
-
-
-def relevant(
-    contents: Contents, uses: Uses, home: str, names: Collection[str] = ()
-) -> dict[str, list[Any]]:
-    """`contents.held` by name, less the attributes that no code reads. `names` are the whole's.
-
-    An object that also has a connection or a variable may be told from another only by an attribute
-    that nothing reads, such as a tenant. So there only a generated id or time is left out.
-    """
-    found: dict[str, list[Any]] = {}
-    is_whole = uses.is_dynamic or not uses.passed.isdisjoint(names)
-    generated, may_identify = (
-        uses.generated - uses.configured,
-        contents.opaque or contents.variables,
-    )
-    for held in contents.held:
-        labels = [label for label, _ in held.path]
-        if is_whole or _is_read(held, uses, home) or (may_identify and labels[-1] not in generated):
-            name = "".join(x if x[0] == "." else f" {x}" for x in labels).rpartition(" ")[2]
-            found.setdefault(name, []).append(held.described)
-    return found
-
-
-def _is_read(held: Held, uses: Uses, home: str) -> bool:
-    for label, owner in held.path:
-        if owner is not None:
-            inherited = _inherited(owner, home)
-            if "self" in uses.passed or ".__call__" in inherited or inherited & uses.mentions:
-                return True
-            if label not in uses.mentions:
-                return False
-        if label in uses.passed:
-            return True
-    return True
-
-
-@functools.lru_cache(maxsize=1024)
-def _inherited(cls: Any, home: str) -> set[str]:
-    """What a class has from libraries, such as `.model_dump`. That may read any attribute."""
-    bases = [
-        x for x in cls.__mro__[:-1] if not is_users_module(sys.modules.get(x.__module__), home)
-    ]
-    return {f".{name}" for base in bases for name in vars(base)}
 
 
 def methods_in(member: Any) -> list[Any]:

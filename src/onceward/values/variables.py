@@ -47,6 +47,7 @@ MAX_ITEMS = 100
 """How much of one variable is compared. For the rest, the step's source says what it changes."""
 MAX_OUTSIDE = 100_000
 _SEQUENCES = (list, tuple, deque, bytearray)
+_STREAMS = (io.StringIO, io.BytesIO, queue.Queue, asyncio.Queue, itertools.count)
 _WITHOUT_ATTRIBUTES = (*_SEQUENCES, dict, set, type, enum.Enum, Composite)
 
 
@@ -57,10 +58,6 @@ class Changed(Struct, frozen=True, omit_defaults=True):
     name: str
     holder: str
     """A token of the very object that changed: the variable's value, or else its holder."""
-    keys: list[str] = []
-    """For a small dict: the keys that changed."""
-    is_data: bool = True
-    """False if it then held an object such as a client."""
 
 
 class Variable(NamedTuple):
@@ -76,9 +73,8 @@ class Variable(NamedTuple):
 class Variables(dict[tuple[str, str], Variable]):
     """By owner and name, with the values that they have now."""
 
-    def __init__(self, home: str, attributes: set[str] | None) -> None:
-        """Only the `attributes` are followed, if they are given."""
-        self._home, self._attributes, self._seen = home, attributes, set[int]()
+    def __init__(self, home: str) -> None:
+        self._home, self._seen = home, set[int]()
 
     def add(self, owner: str, name: str, holder: Any, value: Any) -> None:
         self[owner, name] = Variable(owner, name, holder, value)
@@ -112,8 +108,7 @@ class Variables(dict[tuple[str, str], Variable]):
             path = path or "self"
             self[path, ""] = Variable(path, "", value, None)
             for name, item in _data_of(value).items():
-                if self._attributes is None or f".{name}" in self._attributes:
-                    self.add(path, f".{name}", value, item)
+                self.add(path, f".{name}", value, item)
 
     def _open_function(self, function: FunctionType) -> None:
         code, owner = function.__code__, f"{function.__name__}()"
@@ -137,14 +132,6 @@ class Snapshot:
         self.is_partial = False
         # An object's attributes are variables of their own.
         self.state = id(value) if _has_data(type(value), home) else self._of(value)
-
-    def changed_keys(self, later: Snapshot) -> list[str]:
-        """The keys under which `later` differs, if both are of a dict that was seen whole."""
-        old, new = self.state, later.state
-        if self.is_partial or later.is_partial or not (type(old) is type(new) is dict):
-            return []
-        keys = [key for key in old | new if old.get(key, ...) != new.get(key, ...)]
-        return keys if all(type(key) is str for key in keys) else []
 
     def _of(self, value: Any) -> Any:
         kind = type(value)
@@ -182,7 +169,7 @@ def is_data(value: Any) -> bool:
     if isinstance(value, dict):
         value = next(reversed(value.copy().values()), None) if len(value) <= MAX_ITEMS else None
     kind = type(value)
-    plain = kind in ATOMS or issubclass(kind, (*_SEQUENCES, dict, set, bytes))
+    plain = kind in ATOMS or issubclass(kind, (*_SEQUENCES, *_STREAMS, dict, set, bytes))
     return plain or is_scalar(kind) or is_record(kind) or kind is SimpleNamespace
 
 
