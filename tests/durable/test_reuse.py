@@ -117,36 +117,39 @@ def impatient(monkeypatch):
     monkeypatch.setattr("onceward.durable.pace.PATIENCE_SECONDS", 0.4)
 
 
-@pytest.mark.parametrize(
-    "times", [["9:05:01", "9:05:02"], ["Fri Jan 29 11 PM", "Mon Feb  1 9 AM"], ["7f-beef", "a0-12"]]
-)
-async def test_a_clock_in_a_prompt_stops_a_resume_until_it_rechecks(shop, impatient, times):
+async def test_a_clock_stops_the_resume_of_an_unfinished_run_until_it_rechecks(shop, impatient):
+    times = "9:05", "five past nine"
+
     @durable
     async def stamped() -> str:
         return await ask(f"It is {shop.log.read_text()}.")
 
+    @workflow
+    async def checked(ctx) -> str:
+        return await ctx.ask(await stamped())
+
     async with shop.engine() as engine:
         shop.log.write_text(times[0])
-        run = await engine.run(stamped())
+        run = await engine.run(checked())
         shop.log.write_text(times[1])
         assert (await engine.resume(run, dry_run=True)).error.code == "workflow.diverged"
         run = await engine.resume(run)
         assert (run.status, shop.paid()) == ("diverged", 1)
         assert f"onceward resume {run.id} --recheck" in run.error.message
         run = await engine.resume(await engine.resume(run, recheck=True))
-    assert (run.output, shop.paid()) == (f"<It is {times[1]}.>", 1)
+    assert (run.gates[0].message, shop.paid()) == (f"<It is {times[1]}.>", 1)
 
 
-async def test_a_resume_follows_an_edit_to_a_prompt_file(shop):
+async def test_the_resume_of_an_ended_run_follows_an_edit_to_a_prompt_file(shop):
     @durable
     async def prompted() -> str:
         return await ask(shop.log.read_text())
 
     async with shop.engine() as engine:
-        shop.log.write_text("Be brief.")
+        shop.log.write_text("Give 3 points.")
         run = await engine.run(prompted())
-        shop.log.write_text("Be kind.")
-        assert ((await engine.resume(run)).output, shop.paid()) == ("<Be kind.>", 2)
+        shop.log.write_text("Give 5 points.")
+        assert ((await engine.resume(run)).output, shop.paid()) == ("<Give 5 points.>", 2)
 
 
 async def test_numbered_requests_that_a_crash_cut_short_are_no_clock(shop):
@@ -180,12 +183,12 @@ async def test_keep_is_refused_for_an_edited_request_and_not_for_others(shop, fi
         return await ask(shop.log.with_suffix(".txt").read_text()) + await charge(500)
 
     async with shop.engine() as engine:
-        shop.log.with_suffix(".txt").write_text("Be brief.")
+        shop.log.with_suffix(".txt").write_text("Give 3 points.")
         run = await engine.run(agent())
         run = await engine.recover(run, approve=run.gates) if finishes else run
         run = await engine.resume(run, keep=True)
         assert run.status == ("completed" if finishes else "parked")
-        shop.log.with_suffix(".txt").write_text("Be kind.")
+        shop.log.with_suffix(".txt").write_text("Give 5 points.")
         for options in ({}, {"dry_run": True}, {"recheck": True}):
             with pytest.raises(OncewardError, match=r"@durable function agent.*cannot_keep"):
                 await engine.resume(run, keep=True, **options)

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from onceward.durable.conversations import CALLS_EACH, Conversation, number_of
-from onceward.durable.drift import CURE, wording
 from onceward.durable.requests import RecordedCall
 from onceward.durable.setbacks import is_giving_up, key_of, standing_setbacks
 from onceward.journal.entries import IndexedIntent, IndexedRecord
@@ -28,6 +27,13 @@ def by_branch(index: ReplayIndex) -> dict[str, list[Stored]]:
     for stored in every:
         found[branch_of(stored.key)].append(stored)
     return found
+
+
+CURE = (
+    "The code is the same, so a clock, a file or the library's own session may have changed it. "
+    "Get such a value from a @durable.tool, or pass it to the function. "
+    "To pay for the request as it is now: onceward resume {run} --recheck"
+)
 
 
 class FunctionRecords:
@@ -94,10 +100,10 @@ class FunctionRecords:
         self.unreached.pop(key_of(note), None)
 
     def look_for_drift(self, call: RecordedCall) -> None:
-        """`call` has no record. Find the requests that it may be, with a clock's change in it."""
-        if not self._replies_by_wording or call.key in self._attempted:
+        """`call` has no record. Find the requests in its place that the same code made before."""
+        if not self._replies_by_place or call.key in self._attempted:
             return
-        alike = self._replies_by_wording.get(wording(call.arguments, call.facts), ())
+        alike = self._replies_by_place.get(_place(call.facts), ())
         if unused := {x.key: x for x in alike if not x.taken}:
             self.drifted |= unused
             call.cure = CURE
@@ -107,16 +113,17 @@ class FunctionRecords:
         return set(map(key_of, self._records))
 
     @cached_property
-    def _replies_by_wording(self) -> dict[tuple[Any, ...], list[IndexedRecord]]:
-        """Those that this very code was given, since it was last asked to look at the world."""
+    def _replies_by_place(self) -> dict[tuple[Any, ...], list[IndexedRecord]]:
+        """Those that this very code was given, since the line last ended or was rechecked."""
         execution, run = self._execution, self._execution.run
-        since = max([run.recheck_from, *run.redo_from.values(), run.fork.at if run.fork else 0])
+        since = max(run.retry_from, run.recheck_from, *run.redo_from.values())
+        since = max(since, run.fork.at) if run.fork else since
         found = defaultdict[tuple[Any, ...], list[IndexedRecord]](list)
         for record in self._records:
             is_reply = record.kind == "model" and not record.error
             is_recent = max(record.run.created_at, record.reused_at) >= since
             if is_reply and is_recent and execution.has_version_of(record.run):
-                found[wording(record.arguments, record.value)].append(record)
+                found[_place(record.value)].append(record)
         return found
 
     def put_back(self, key: str) -> Stored | None:
@@ -193,3 +200,8 @@ class FunctionRecords:
 
 def _is_failed_request(record: IndexedRecord) -> bool:
     return record.kind == "model" and record.error is not None
+
+
+def _place(facts: dict[str, Any]) -> tuple[Any, ...]:
+    """A request's model and settings, and the reply that it follows."""
+    return facts.get("settings"), facts["follows"]
