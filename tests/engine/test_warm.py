@@ -8,7 +8,7 @@ import pytest
 from onceward import Depends, Engine, step, workflow
 from onceward.engine import warm
 from onceward.stores.protocol import Query
-from onceward.testing import FakeClock
+from onceward.testing import FakeClock, call
 from tests.support.fleet import refused, until_status, working
 
 passes, sent = [], []
@@ -180,7 +180,7 @@ async def test_a_dependency_is_closed_at_each_park_and_made_again(memory):
     assert (run.status, sent) == ("parked", ["open", "close"] * 3)
 
 
-@pytest.mark.parametrize(("limit", "replays"), [(0, 6), (120_000, 2), (10**8, 0)])
+@pytest.mark.parametrize(("limit", "replays"), [(0, 6), (135_000, 2), (10**8, 0)])
 async def test_the_run_that_parked_longest_ago_makes_room(memory, limit, replays):
     engine = await memory.engine(warm_bytes=limit)
     first, second, third = [await warmed(engine, interview(9)) for _ in range(3)]
@@ -190,6 +190,39 @@ async def test_the_run_that_parked_longest_ago_makes_room(memory, limit, replays
     for run in (first, third, first):
         await answered(engine, await engine.get(run))
     assert len(passes) == replays
+
+
+@pytest.mark.parametrize("held_in", ["arguments", "gate", "session"])
+async def test_what_a_run_holds_outside_its_journal_counts_toward_the_bound(memory, held_in):
+    large, world = "x" * 300_000, memory.world
+
+    @workflow
+    async def holding(ctx, text: str) -> None:
+        passes.append("holding")
+        await ctx.ask("First?", answer=int)
+        if held_in == "session":
+            await ctx.agent("Pay.", session="long", tools=[world.pay])
+        await ctx.ask(large if held_in == "gate" else "Second?")
+
+    engine = await memory.engine(warm_bytes=250_000)
+    world.reply = lambda request: "Noted." if not request.tools else call("pay", amount=1)
+    await engine.task(large, session="long")
+    run = await engine.run(holding(large if held_in == "arguments" else ""))
+    await engine.recover(await answered(engine, run))
+    assert len(passes) == 3
+
+
+async def test_a_wake_journals_nothing_for_each_timer_that_goes_on_waiting(memory):
+    @workflow
+    async def timed(ctx) -> list[str]:
+        return await ctx.map(lambda index: asyncio.wait_for(pay(Decimal(index)), 3600), range(40))
+
+    engine = await memory.engine()
+    run = await engine.run(timed())
+    for gate in run.gates:
+        run = await engine.recover(run, approve=gate)
+    assert run.status == "completed"
+    assert len(await engine.store.load(memory.scope, run.line)) < 40 * 12
 
 
 async def test_a_copy_is_unwound_when_it_expires_or_the_engine_closes(monkeypatch):

@@ -153,6 +153,9 @@ class ChildRuns:
     def attend(self, line: str) -> None:
         """Execute `line` in this process if nobody has it, and whatever work it leads to."""
 
+    def attend_again(self) -> None:
+        """A warm run goes on. `attend` to its unfinished lines, as a replay of it would."""
+
     async def retry(self, line: str) -> None:
         """Resume a line that failed, if this process can."""
 

@@ -31,6 +31,7 @@ class KeyedCall:
         self._call, self._context, self._key_of = call, context, key_of
         self._function = call.function
         self._is_owed = False
+        call.rests_empty_handed = False  # Other runs may change the key's row during a park.
 
     @retry_conflicts
     async def perform(self) -> Any:
@@ -124,7 +125,6 @@ class KeyedCall:
             return await call.pass_gates(context)
         if call.doubt and call.doubt.idempotency_key == earlier.idempotency_key:
             return await call.pass_gates(context)
-        call.rests_empty_handed = False  # The row may be erased or settled while the run is parked.
         shown = call.shown(earlier)
         if other_function(row.function, self._function):
             shown = replace(shown, differs=list(dict.fromkeys([*shown.differs, "data"])))

@@ -23,7 +23,7 @@ class TimerCall(Call, Timeout):
         self.name = self.spec = name
         self.delay, self.needs_slot = delay, name == "sleep"
         self.arguments = {"seconds": delay}
-        self.started = 0.0
+        self.started, self._has_parked = 0.0, False
         self._covered: list[ReplayedCall] = []
         self._only_for: set[str] = set()
         """If set, it runs again only if a signal with one of these names is unread."""
@@ -82,7 +82,9 @@ class TimerCall(Call, Timeout):
         return 0
 
     def suspend(self, context: CallContext, parking: bool) -> None:
-        self._record_state(context, "parked" if parking else "set")
+        if not (parking and self._has_parked):  # At a later park, one entry stands for all.
+            self._record_state(context, "parked" if parking else "set")
+        self._has_parked = parking
 
     def _record_state(
         self, context: CallContext, state: Literal["set", "parked", "stopped"]

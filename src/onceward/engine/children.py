@@ -42,13 +42,18 @@ class Children:
         """Whether closing the engine hands the lines back, instead of waiting for them."""
         self._again: set[_Errand] = set()
 
-    def attend(self, scope: str, line: str, slot: Slot | None) -> None:
-        key = scope, line, slot
+    def attend(
+        self, scope: str, line: str, slot: Slot | None, unfinished: set[str] | None = None
+    ) -> None:
+        """`unfinished` gets the line and those that it leads to, each until it is seen to end."""
+        key, unfinished = (scope, line, slot), set() if unfinished is None else unfinished
+        unfinished.add(line)
         self._again.add(key)
         if key not in self.following:
             # An empty context, so that the line inherits nothing from the task that started it.
             # Not through the task factory: an eager one could finish the task before it is listed.
-            self.following[key] = asyncio.Task(self._follow(key), context=contextvars.Context())
+            following = self._follow(key, unfinished)
+            self.following[key] = asyncio.Task(following, context=contextvars.Context())
 
     async def finish(self, wait: bool) -> None:
         """Before the engine closes: wait for the lines that no worker of its own is executing."""
@@ -83,14 +88,14 @@ class Children:
         freed = await unlock_all(store, scope, run, run.agent_task.agent if run.agent_task else "")
         return [*wakes, *freed, *await Members(store, scope).ending(run)]
 
-    async def _follow(self, key: _Errand) -> None:
+    async def _follow(self, key: _Errand, unfinished: set[str]) -> None:
         runtime, (scope, line, slot) = self._runtime, key
         SLOT.set(slot)
         try:
             while key in self._again and runtime.is_open and not runtime.closing:
                 self._again.discard(key)
                 async with slot.loan if slot else contextlib.nullcontext():
-                    if await self._advance(Launcher(runtime, scope), line, slot):
+                    if await self._advance(Launcher(runtime, scope), line, slot, unfinished):
                         self._again.add(key)
         except OncewardError as error:
             log.info("Line %s is left to a worker: %s", line, error)
@@ -98,12 +103,15 @@ class Children:
             self._again.discard(key)
             del self.following[key]
 
-    async def _advance(self, launcher: Launcher, line: str, slot: Slot | None) -> bool:
+    async def _advance(
+        self, launcher: Launcher, line: str, slot: Slot | None, unfinished: set[str]
+    ) -> bool:
         """Execute the line here if it is due, or wait for it. Returns whether to look again."""
         runtime, scope = self._runtime, launcher.scope
         lease, run = await launcher.lease(line), await newest_run(runtime.store, scope, line)
         if run and run.status in ENDED:
-            await self._pass_on(launcher, run)
+            unfinished.discard(line)
+            await self._pass_on(launcher, run, unfinished)
         elif run and run.status in ("parked", "diverged") and (scope, line) not in self.left:
             self.left.append((scope, line))
         if not run or not lease or run.status not in UNFINISHED:
@@ -124,7 +132,7 @@ class Children:
             await asyncio.wait([task])
         return task is not None and not task.cancelled() and task.result().status != "queued"
 
-    async def _pass_on(self, launcher: Launcher, run: RunRow) -> None:
+    async def _pass_on(self, launcher: Launcher, run: RunRow, unfinished: set[str]) -> None:
         """After `run` has ended, stop the tasks it started if need be, and run those it queued."""
         members = Members(self._runtime.store, launcher.scope)
         if run.status == "cancelled":
@@ -134,17 +142,21 @@ class Children:
         member = await members.of_run(run)
         for found in (member, member and await members.get(member.entry.parent_session)):
             if found and found.busy and found.line != run.line:
-                self.attend(launcher.scope, found.line, slot_on(self._runtime))
+                self.attend(launcher.scope, found.line, slot_on(self._runtime), unfinished)
 
 
 class _OfRun(ChildRuns):
     def __init__(self, children: Children, scope: str, slot: Slot | None) -> None:
         self._children, self._scope, self._slot = children, scope, slot
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._unfinished = asyncio.get_running_loop(), set[str]()
 
     def attend(self, line: str) -> None:
         # The caller may be on the workflow's loop, where no task of the host's can be made.
-        self._loop.call_soon(self._children.attend, self._scope, line, self._slot)
+        self._loop.call_soon(self._children.attend, self._scope, line, self._slot, self._unfinished)
+
+    def attend_again(self) -> None:
+        for line in sorted(self._unfinished):
+            self.attend(line)
 
     async def retry(self, line: str) -> None:
         await self._children.retry(self._scope, line)

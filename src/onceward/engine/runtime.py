@@ -265,9 +265,10 @@ class Runtime:
         if claimed and slot_on(self) and (pause := self.loopers.pause(lease.scope, run.workflow)):
             await self.put_off(lease, run, pause, LOOPED)
             return run
-        launch = Launch(program.definition, slot_on(self), WAITS_FOR_BATCHES.get())
+        if known:  # It may hold decisions that came with the grant, and that nothing else tells of.
+            self.warm.drop(lease.scope, lease.line)
         done: Supervisor | RunRow
-        if warm := self.warm.take(lease, run, program, launch):
+        if warm := self.warm.take(lease, run, program, self._launch_of(lease, program)):
             done = await self._wake(*warm, lease, run, claimed)
         else:
             done = await self._execute_once(lease, run, program, claimed, known)
@@ -275,6 +276,10 @@ class Runtime:
         while isinstance(done, Supervisor) and done.restart:
             done = await self._execute_once(lease, done.run, program, claimed, None, done)
         return done.run if isinstance(done, Supervisor) else done
+
+    def _launch_of(self, lease: Lease, program: Program[Any]) -> Launch:
+        child_runs = self.child_runs(lease.scope)
+        return Launch(program.definition, slot_on(self), WAITS_FOR_BATCHES.get(), child_runs)
 
     async def _execute_once(
         self,
@@ -301,7 +306,8 @@ class Runtime:
                     return run
             elif known is None:
                 known = await self._recall(lease.scope, run)
-            workload = self.workload(program, run, self.child_runs(lease.scope))
+            launch = self._launch_of(lease, program)
+            workload = self.workload(program, run, launch.child_runs)
             stopping = known.cancelling or run.is_overdue(self.clock.now())
             is_foreign = run.version not in ("", workload.version)
             if stopping and is_foreign and await self.leave_cleanup(lease, run, workload.version):
@@ -332,7 +338,6 @@ class Runtime:
         state = RunState(environment, lease, run, known.index, known.gates)
         execution = LiveExecution(state, workload)
         execution.can_stay_warm &= self.warm.limit > 0
-        launch = Launch(program.definition, slot_on(self), WAITS_FOR_BATCHES.get())
         if launch.slot and run.stalls >= ISOLATED_STALLS:
             state.before_step = partial(launch.slot.pool.isolate, execution)
         return await self._supervise(execution, launch, known.cancelling, claimed)
@@ -350,6 +355,7 @@ class Runtime:
         if launch.slot and (slot := slot_on(self)):
             launch.slot.stand_in_for(slot, asyncio.current_task())
         execution.wake(lease, run)
+        launch.child_runs.attend_again()
         return await self._supervise(execution, launch, False, claimed)
 
     async def _supervise(

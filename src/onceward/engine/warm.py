@@ -12,17 +12,19 @@ import contextvars
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
+from onceward.agents.waiting import ChildRuns
 from onceward.engine.slots import Slot
 from onceward.errors import OncewardError
 from onceward.execution.live import LiveExecution
 from onceward.journal.runs import RunRow
+from onceward.jsontext import dumps
 from onceward.stores.protocol import Lease
 from onceward.workflows.programs import Program
 
 WARM_BYTES = 256 * 1024 * 1024
 KEEP_SECONDS = 900.0
-# A run's size is estimated from what it has journaled, and from the calls that are waiting.
-_RUN_BYTES, _WAITING_CALL_BYTES, _COPIES_OF_JOURNAL = 40_000, 12_000, 5
+# A run's size is estimated from what is stored of it, and from the calls that are waiting.
+_RUN_BYTES, _WAITING_CALL_BYTES, _COPIES_OF_STORED = 40_000, 12_000, 5
 
 
 class Launch(NamedTuple):
@@ -31,6 +33,7 @@ class Launch(NamedTuple):
     definition: object
     slot: Slot | None
     waits_for_batches: bool
+    child_runs: ChildRuns
 
     def continues(self, earlier: Launch) -> bool:
         same_kind = (self.slot is None) == (earlier.slot is None)
@@ -56,9 +59,7 @@ class WarmRuns:
         self._timer: asyncio.TimerHandle | None = None
 
     def keep(self, execution: LiveExecution, launch: Launch) -> None:
-        state = execution.state
-        size = _RUN_BYTES + _WAITING_CALL_BYTES * len(state.resting)
-        size += _COPIES_OF_JOURNAL * state.writer.extent.size
+        state, size = execution.state, _size_of(execution)
         self.drop(state.lease.scope, state.lease.line)
         if size > self.limit:
             return execution.close()
@@ -123,6 +124,13 @@ class WarmRuns:
     def _expire(self) -> None:
         self._timer = None
         self._trim()
+
+
+def _size_of(execution: LiveExecution) -> int:
+    state = execution.state
+    stored = state.writer.extent.size + state.gates.size + len(dumps(state.run.arguments))
+    waiting = _WAITING_CALL_BYTES * len(state.resting)
+    return _RUN_BYTES + waiting + _COPIES_OF_STORED * stored + sum(execution.held_bytes.values())
 
 
 def _is_last_owner(execution: LiveExecution, epoch: int, run: RunRow) -> bool:

@@ -18,7 +18,10 @@ class Alarms:
         self._due: list[tuple[float, int, asyncio.Future[Any]]] = []
         self._order = itertools.count()
         self._prune_at = 64
-        self._ringers: dict[asyncio.Future[Any], asyncio.Task[None]] = {}
+        self._first: asyncio.Future[Any] | None = None
+        """The alarm that `_ringer` sleeps for. The others cost nothing until their turn."""
+        self._ringer: asyncio.Task[None] | None = None
+        self._paused = False
 
     def set(self, until: float, woken: asyncio.Future[Any]) -> None:
         """Resolve `woken` at `until`. Call `clear` once `woken` is done."""
@@ -27,27 +30,36 @@ class Alarms:
             heapify(self._due)
             self._prune_at = 2 * len(self._due) + 64
         heappush(self._due, (until, next(self._order), woken))
-        self._ringers[woken] = asyncio.create_task(self._ring(until))
+        self._aim()
 
     def clear(self, woken: asyncio.Future[Any]) -> None:
-        if ringer := self._ringers.pop(woken, None):
-            ringer.cancel()
+        if woken is self._first:
+            self._aim()
 
     def pause(self) -> None:
-        for woken in list(self._ringers):
-            self.clear(woken)
+        self._paused = True
+        self._aim()
 
     def resume(self) -> None:
-        for until, _, woken in sorted(self._due):
-            if not woken.done() and woken not in self._ringers:
-                self._ringers[woken] = asyncio.create_task(self._ring(until))
+        self._paused = False
+        self._aim()
 
     def next(self) -> float | None:
         while self._due and self._due[0][2].done():
             heappop(self._due)
         return self._due[0][0] if self._due else None
 
+    def _aim(self) -> None:
+        until = None if self._paused else self.next()
+        first = None if until is None else self._due[0][2]
+        if first is not self._first:
+            if self._ringer:
+                self._ringer.cancel()
+            self._first = first
+            self._ringer = None if until is None else asyncio.create_task(self._ring(until))
+
     async def _ring(self, until: float) -> None:
         await self._clock.sleep(max(until - self._clock.now(), 0))
+        until = max(until, self._clock.now())
         while (due := self.next()) is not None and due <= until:
             heappop(self._due)[2].set_result(None)

@@ -23,6 +23,7 @@ from onceward.journal.entries import (
     Note,
     Record,
     Reused,
+    Timer,
     Upgrade,
 )
 from onceward.journal.rows import FORMAT
@@ -56,6 +57,8 @@ class LiveExecution(Replayer):
         """Called when calls are about to start and none is under way. It may `drain`."""
         self._first_calls: list[ReplayedCall] = []
         self._live: dict[ReplayedCall, CallContext] = {}
+        self.live_calls = self._live.keys()
+        """In the order in which the body made them."""
         self._follows = self._cancel_due = self._draining = False
         self._given_up: dict[str, tuple[ReplayedCall, int]] = {}
         """By branch: the last call that it stopped waiting for, and the releases until then."""
@@ -148,6 +151,13 @@ class LiveExecution(Replayer):
     def suspend(self, parking: bool) -> None:
         for context in map(self._live.__getitem__, self.state.resting):
             context.call.suspend(context, parking)
+        if parking and self.is_woken:
+            self._mark_timers("parked")
+
+    def _mark_timers(self, state: Literal["set", "parked"]) -> None:
+        """One entry stands for all the timers that a warm run has parked with."""
+        if self.state.alarms.next() is not None:
+            self._writer.defer(Item("timer", dumps(Timer("", 0, 0.0, 0.0, state))))
 
     def stay_warm(self) -> bool:
         """The run has parked. Keep still until `wake`, or return False if that is not possible."""
@@ -176,7 +186,7 @@ class LiveExecution(Replayer):
     def begin(self) -> None:
         if not self.is_woken:
             return super().begin()
-        self.suspend(parking=False)
+        self._mark_timers("set")
         self.state.alarms.resume()
         self.state.parking_alarms.resume()
         self.schedule()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ from onceward.execution.limits import SharedLimits
 from onceward.execution.threads import Threads
 from onceward.journal.endings import Endings
 from onceward.journal.entries import IndexedRecord
-from onceward.journal.gates import Gates, put_gate
+from onceward.journal.gates import Gates, put_gate, resolve
 from onceward.journal.runs import RunRow
 from onceward.journal.writer import Extent, Item, Writer, is_store_failure, patiently
 from onceward.jsontext import dumps
@@ -215,10 +215,20 @@ class RunState:
         self._signals.append(future := asyncio.Future[None]())
         return future
 
-    def signal(self) -> bool:
-        """The line was woken, so all that wait for another line look again. False if none do."""
-        waiting, self._signals = self._signals, []
-        for future in waiting:
-            if not future.done():
-                future.set_result(None)
-        return bool(waiting)
+    async def pass_on_news(self, calls: Iterable[ReplayedCall]) -> None:
+        """The line was woken, so all that wait for a signal, another line or a decision look again.
+
+        The resting `calls` go on in their own order, as they would on a replay.
+        """
+        signals, self._signals = self._signals, []
+        rests = {wait.woken for wait in self.resting.values()} if signals else set()
+        resolve(watchers := [future for future in signals if future not in rests])
+        if watchers and self.gates.fetched:  # One of them may interrupt a call that was decided.
+            await asyncio.sleep(0)
+            if self.errands:
+                await asyncio.wait(self.errands)
+        woken = dict.fromkeys([*rests.intersection(signals), *self.gates.catch_up()])
+        if len(woken) > 1:
+            waits = filter(None, map(self.resting.get, calls))
+            resolve([wait.woken for wait in waits if wait.woken in woken])
+        resolve(woken)

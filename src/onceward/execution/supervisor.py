@@ -101,9 +101,7 @@ class Supervisor:
             if self.run.deadline is not None:
                 deadline = asyncio.create_task(self._expire(self.run.deadline))
                 await asyncio.sleep(0)
-            if self.execution.is_woken:
-                await self._pass_on_news()
-            state.gates.catch_up()
+            await state.pass_on_news(self.execution.live_calls)
             self.execution.begin()
             while True:
                 await state.attention.wait()
@@ -189,8 +187,7 @@ class Supervisor:
             raise LeaseLost(self._lease.line)
         state.signals_seen = leases[0].signals
         await self._read_news()
-        await self._pass_on_news()
-        state.gates.catch_up()
+        await state.pass_on_news(self.execution.live_calls)
 
     async def _read_news(self) -> None:
         """A request to stop takes effect here, before any call hears of its decision."""
@@ -200,14 +197,6 @@ class Supervisor:
         await state.read(lambda: state.gates.fetch_changes(store, scope, self._lease.line))
         if reason := await state.read(lambda: cancel_reason(store, scope, self.run.id)):
             self._stop("cancelled", reason)
-
-    async def _pass_on_news(self) -> None:
-        """Let whatever watches other lines look again. It may interrupt a call that was decided."""
-        state = self._state
-        if state.signal() and state.gates.fetched:
-            await asyncio.sleep(0)
-            if state.errands:
-                await asyncio.wait(state.errands)
 
     async def _expire(self, deadline: float) -> None:
         if (left := deadline - self._clock.now()) > 0:

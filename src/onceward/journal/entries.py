@@ -235,6 +235,8 @@ class Marked(Struct):
 
 
 class Timer(Struct):
+    """With no key, it gives the state of all the timers that its run has parked with."""
+
     key: str
     history: int
     started: float

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Container, Iterable, Mapping, Sequence
 from itertools import starmap
 from operator import attrgetter
 from typing import Any
@@ -71,6 +71,8 @@ class Gates:
 
     def __init__(self) -> None:
         self.known: dict[str, tuple[Gate, int]] = {}
+        self.size = 0
+        """About how many bytes the known gates take in the store."""
         self._waiters: dict[str, list[asyncio.Future[None]]] = {}
         self._standing: dict[tuple[str, str, str], list[Gate]] = {}
         """Gates that were decided for their whole tool, by tool, kind and stamp."""
@@ -91,24 +93,30 @@ class Gates:
             self.fetched += sorted(rows, key=attrgetter("at", "key"))
         self.news.update(row.key for row in news)
 
-    def catch_up(self) -> None:
+    def catch_up(self) -> list[asyncio.Future[None]]:
+        """Learn what was fetched. The caller must resolve the waits that this returns."""
         fetched, self.fetched = self.fetched, []
-        for row in fetched:
-            self.learn(row)
+        ids = {id for row in fetched for id in self._learn(row)}
+        return [future for id in sorted(ids) for future in self._waiters.get(id, ())]
 
     def learn(self, row: Row) -> None:
-        if row.rev > self.revision(row.key):
-            gate = gate_of(row)
-            self.known[gate.id] = gate, row.rev
-            if gate.state == "open":
-                self._open[gate.id] = gate
-            else:
-                self._open.pop(gate.id, None)
-            if gate.decision and gate.decision.whole_tool:
-                self._standing.setdefault((gate.tool, gate.kind, gate.stamp), []).append(gate)
-                self._wake(*self._waiters)
-            elif gate.state != "open":
-                self._wake(gate.id)
+        self._wake(*self._learn(row))
+
+    def _learn(self, row: Row) -> Collection[str]:
+        """Returns the gates that the change may have settled."""
+        if row.rev <= self.revision(row.key):
+            return ()
+        gate = gate_of(row)
+        self.size += 0 if gate.id in self.known else len(row.data)
+        self.known[gate.id] = gate, row.rev
+        if gate.state == "open":
+            self._open[gate.id] = gate
+            return ()
+        self._open.pop(gate.id, None)
+        if gate.decision and gate.decision.whole_tool:
+            self._standing.setdefault((gate.tool, gate.kind, gate.stamp), []).append(gate)
+            return self._waiters
+        return (gate.id,)
 
     def wrote(self, put: Put) -> None:
         self.learn(stored_by(put))
@@ -131,9 +139,7 @@ class Gates:
 
     def _wake(self, *ids: str) -> None:
         for id in ids:
-            for future in self._waiters.get(id, ()):
-                if not future.done():
-                    future.set_result(None)
+            resolve(self._waiters.get(id, ()))
 
     def get(self, id: str) -> Gate | None:
         return self.known[id][0] if id in self.known else None
@@ -171,6 +177,12 @@ class Gates:
 
     def withdrawal(self, gate: Gate) -> Put:
         return put_gate(replace(gate, state="withdrawn"), self.revision(gate.id))
+
+
+def resolve(futures: Iterable[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
 
 
 def stored_by(put: Put) -> Row:

@@ -78,6 +78,8 @@ class Execution(ABC):
     """Those of the steps that it has called."""
     after_replay: dict[object, Callable[[], Coroutine[Any, Any, None]]]
     """Work that brings the world up to the reused records, before any call starts live."""
+    held_bytes: dict[str, int]
+    """By session: the memory of the history that a task under way has loaded."""
     closed = False
     """True once the run has parked or stopped here. The body is then only being unwound."""
     can_stay_warm = True

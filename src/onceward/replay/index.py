@@ -89,6 +89,8 @@ class ReplayIndex:
         self._undone_elsewhere: dict[int, Cleanup] = {}
         self.used_gates: set[str] = set()
         """The gates whose decisions an earlier run has acted on."""
+        self._awake: set[float] = set()
+        """By creation time, the runs that were woken warm and did not park again."""
         self.timers: dict[str, tuple[Timer, Begin]] = {}
         self.paid: dict[str, Usage] = {}
         """By run."""
@@ -151,6 +153,9 @@ class ReplayIndex:
                 self._add_remark(entry.seq, kind, item, begin, mine)
             if begin.format == 1:
                 self.format_1_until = entry.seq
+        for timer, begin in self.timers.values() if self._awake else ():
+            if timer.state == "parked" and begin.created_at in self._awake:
+                timer.state = "set"
         self.lost = attempts.lost()
         await self._rank(reuses)
         for intent in intents.values():
@@ -193,7 +198,12 @@ class ReplayIndex:
                 record.void |= kind == "void"
                 record.failed |= kind == "expired"
         elif kind == "timer":
-            self.timers[item.key] = item, begin
+            if item.key:
+                self.timers[item.key] = item, begin
+            if item.state == "parked":
+                self._awake.discard(begin.created_at)
+            elif not item.key:
+                self._awake.add(begin.created_at)
         elif kind == "note" and item.type == "failed":
             self.noted_failures.update([item.failure] if mine else [])
         elif kind == "note":

@@ -54,7 +54,7 @@ class Replayer(Execution):
         self.run, self.index, self.gates, self.clock = run, index, gates, clock
         self.program, self._body = workload.program, workload.body
         self.code_version = workload.version
-        self.after_replay = {}
+        self.after_replay, self.held_bytes = {}, {}
         self.open_branches, self.positional, self.tools = set(), set(), set()
         self.functions, self.tool_objects, self.fingerprints = {}, {}, set()
         self.loop = WorkflowLoop(run.line, index.began_at, workload.set_timer)  # type: ignore[abstract]

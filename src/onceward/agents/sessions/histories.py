@@ -143,6 +143,11 @@ class Histories:
         self._keep(key, _Kept(head, whole, memory))
         return whole
 
+    def memory_of(self, scope: str, head: Head) -> int:
+        """What the history takes that `get` has just given. One that was too large is not kept."""
+        kept = self._kept.get((scope, head.stream))
+        return kept.memory if kept else MAX_KEPT_BYTES * bool(head.position)
+
     def _keep(self, key: tuple[str, str], kept: _Kept) -> None:
         self._take(key)  # Another task may have read it meanwhile.
         if kept.memory <= MAX_KEPT_BYTES:

@@ -30,6 +30,7 @@ from onceward.execution.context import Call, CallContext
 from onceward.journal.entries import IndexedRecord, Record
 from onceward.journal.writer import unless_conflict
 from onceward.models.protocol import Part
+from onceward.replay.calls import here
 from onceward.replay.index import ReplayIndex
 from onceward.stores.protocol import Write
 from onceward.values.keys import digest, token
@@ -140,6 +141,7 @@ class SessionLock:
         if not self._has_turn:
             return
         self.interrupter.close()
+        here().execution.held_bytes.pop(self.id, None)
         try:
             if head := await self._add(addition):
                 self.cache.reached[self.id] = head.position
@@ -171,7 +173,9 @@ class SessionLock:
 
     async def history(self, context: CallContext) -> History:
         if self._history is None:
-            self._history = await context.read(self.cache.memory.histories.get, self.head or Head())
+            known, head = self.cache.memory.histories, self.head or Head()
+            self._history = await context.read(known.get, head)
+            context.call.site.execution.held_bytes[self.id] = known.memory_of(context.scope, head)
         return self._history
 
     async def base(self, context: CallContext, head: Head, reached: int) -> Head:
