@@ -102,7 +102,7 @@ class EffectCall(Unrepeatable):
         index = self.site.execution.index
         if record.seq < self.asked_at > index.format_1_until:
             return "a new reply asks for it"
-        if self.influence == "effect":
+        if index.cleanups and self.influence == "effect":
             self.undone_by = index.undone_by(record)
         return undoing(self.undone_by) if self.undone_by else ""
 

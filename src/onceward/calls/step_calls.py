@@ -93,8 +93,9 @@ class StepCall(EffectCall):
     def mismatch(self, stored: IndexedRecord | IndexedIntent) -> str:
         if stored.inputs != self.inputs and not _is_format_1(stored):
             return "an argument changed in a way that is not shown: a secret, a type or an order"
-        old = self._function_of(stored)
-        return other_function(old, self.function) if old and self.function else ""
+        new = self.function
+        old = new and stored.code != new.id and self._function_of(stored)
+        return other_function(old, new) if old and new else ""
 
     def outdates(self, record: IndexedRecord) -> str:
         new = self.function
