@@ -52,7 +52,7 @@ def watchers_table(figures):
                     f"{many['events']:,.0f}",
                     f"{figure(few['seconds'])}; {figure(many['seconds'])}",
                     judged(times(slowdown), slowdown < MOST_SLOWDOWN),
-                    f"{figure(few['processor'])}; {figure(many['processor'])}",
+                    times(many["during"] / few["during"]),
                     judged(figure(each), each <= MOST_MICROSECONDS),
                 ]
             )
@@ -61,7 +61,7 @@ def watchers_table(figures):
         "Events",
         "The run, s",
         "Slowdown",
-        "The server's processor time, s",
+        "The same in processor time",
         "µs for each event and added client",
     )
     return lines and table(header, lines)

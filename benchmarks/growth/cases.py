@@ -126,6 +126,11 @@ async def backlog(engine, n):
         assert messages_seen((await engine.get(runs[index])).output) == 2 * index + 1
 
 
+async def callers(engine, n):
+    runs = await asyncio.gather(*(engine.run(chat(index, 1, 0)) for index in range(n)))
+    assert sorted(messages_seen(run.output) for run in runs) == list(range(1, 2 * n, 2))
+
+
 async def messages(engine, n, from_a_run):
     await engine.run(flows.hire("helper"))
     if from_a_run:
@@ -160,7 +165,8 @@ CASES = {
     "turns/one-run": case("Turns of a session, in one run", turns, tools=0, apart=False),
     "turns/runs": case("Turns of a session, each a new run", turns, tools=0, apart=True),
     "turns/tools": case("Turns of a session, new runs with a tool", turns, tools=1, apart=True),
-    "backlog": case("Tasks queued on one session", backlog),
+    "backlog/worker": case("Tasks queued on one session, for a worker", backlog),
+    "backlog/callers": case("Tasks on one session, whose callers all wait", callers),
     "messages/outside": case("Messages to a named agent", messages, from_a_run=False),
     "messages/run": case("Messages to a named agent, from a run", messages, from_a_run=True),
     "spawns/in-turn": case("Spawns under a budget, one by one", spawns, at_once=False),

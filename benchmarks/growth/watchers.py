@@ -2,7 +2,8 @@
 
     python -m benchmarks.growth.watchers NAME CLIENTS SIZE URL
 
-The processor time is the server's, with the run's, until every client has every event.
+Processor time is the server's, with the run's: `during` the run, and until every client has every
+event.
 """
 
 import asyncio
@@ -72,9 +73,12 @@ async def watch(port, run, token, clients):
         return reader, writer
 
     async def count(reader, _writer):
-        received = await reader.read()
-        assert b"event: end" in received[-100:]
-        return received.count(b'data: {"')
+        events, tail, mark = 0, b"", b'data: {"'
+        while chunk := await reader.read(2**20):
+            events += (tail[1 - len(mark) :] + chunk).count(mark)
+            tail = (tail + chunk[-100:])[-100:]
+        assert b"event: end" in tail
+        return events
 
     connections = await asyncio.gather(*(connect() for _ in range(int(clients))))
     print(flush=True)
@@ -96,12 +100,12 @@ async def main(name, clients, size, url):
         await watchers.stdout.readline()
         began, used = time.perf_counter(), time.process_time()
         run = await engine.recover(run)
-        seconds = time.perf_counter() - began
+        figures = {"seconds": time.perf_counter() - began, "during": time.process_time() - used}
         events = int(await watchers.stdout.readline())
         processor = time.process_time() - used
         await watchers.wait()
     assert run.status == "completed", run.error
-    print(json.dumps([{"seconds": seconds, "processor": processor, "events": events}]))
+    print(json.dumps([figures | {"processor": processor, "events": events}]))
 
 
 if __name__ == "__main__":

@@ -182,6 +182,9 @@ class Broadcasts:
             self._timer.cancel()
             self._timer = None
 
+    def is_executing(self, scope: str, run: RunRow) -> bool:
+        return (scope, run.id) in self._executing
+
     def _scan(self, relay: Relay) -> None:
         if not self._executing:
             return self.close()

@@ -23,8 +23,11 @@ from onceward.stores.protocol import Lease, Store
 T = TypeVar("T")
 POLL_SECONDS = 0.25
 PARKED_POLL_SECONDS = 0.5
+SHORTEST_PAUSE, PAUSE_PER_FOLLOWER = 0.01, 0.001
 TEXT_PAUSE = 0.06
 """The longest time between two updates while a model is writing."""
+MAX_DELIVERIES = 500_000
+"""How many events a second all its followers together get of a run that this process executes."""
 MAX_UNREAD = 256
 """A follower that is this many updates behind catches up from the journal and the text so far."""
 
@@ -63,7 +66,7 @@ class EventBatch(list[Event]):
 class Update(NamedTuple):
     batches: deque[EventBatch]
     gates: list[Event]
-    """The open gates if they have just been read, and otherwise none."""
+    """The open gates that the follower may not have been told of."""
     run: RunRow
     settled: bool
 
@@ -104,6 +107,9 @@ class Feed:
         self._history: WeakValueDictionary[tuple[int, int], EventBatch] = WeakValueDictionary()
         self._passed: int | None = None
         """How many of the reader's events have been passed on."""
+        self._told_gates: set[str] = set()
+        self._told_state: tuple[str, int, bool] | None = None
+        self._pause = 0.0
         self._epoch, self._settled = 0, False
         self._stale = self._gated = False
         self._woken = asyncio.Event()
@@ -122,6 +128,11 @@ class Feed:
         self._task.cancel()
         self._stop_following()
 
+    def pause_after(self, batch: EventBatch) -> float:
+        """A run goes first. If it outpaces a crowd of followers, they catch up once it stops."""
+        shares_loop = self._broadcasts.is_executing(self._scope, self._run)
+        return len(batch) * len(self.inboxes) / MAX_DELIVERIES if shares_loop else 0.0
+
     def _observe(self, event: Event) -> None:
         if event.type in ("started", "text", "result"):
             self._live.append(event)
@@ -133,7 +144,7 @@ class Feed:
         due = 0.0
         while True:
             self._woken.clear()
-            joining = set(self._joining)
+            joining, self._pause = set(self._joining), SHORTEST_PAUSE
             try:
                 if joining or self._stale or self._loop.time() >= due:
                     await self._read(joining)
@@ -147,9 +158,7 @@ class Feed:
                 for inbox in self.inboxes:
                     inbox.put(error)
                 due = self._loop.time() + POLL_SECONDS
-            # Each update costs every follower a write, so many followers get fewer and larger ones.
-            longest = TEXT_PAUSE if self._drafts.are_open else POLL_SECONDS
-            await asyncio.sleep(min(0.01 + 0.001 * len(self.inboxes), longest))
+            await asyncio.sleep(self._pause)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(due):
                     await self._woken.wait()
@@ -196,14 +205,27 @@ class Feed:
         if self._settled and not self._stale:
             self._drafts.clear()
         batches = [EventBatch(merged[at : at + SLICE]) for at in range(0, len(merged), SLICE)]
-        for inbox in self.inboxes - self._joining:
-            inbox.put(Update(deque(batches), gates, self._run, self._settled))
+        self._tell_followers(batches, gates)
         self._joining -= joining
         so_far = EventBatch(self._drafts.so_far() if joining else [])
         for inbox in joining & self.inboxes:
             past = deque(self._past(log.index_past(inbox.start), self._passed))
             past += [so_far] if so_far and inbox.stays else []
             inbox.put(Update(past, gates, self._run, self._settled))
+
+    def _tell_followers(self, batches: list[EventBatch], gates: list[Event]) -> None:
+        """Wake those that have already joined, if there is any news."""
+        opened = [gate for gate in gates if gate.text not in self._told_gates]
+        state = self._run.status, self._run.restarts, self._settled
+        if not (batches or opened) and state == self._told_state:
+            return
+        self._told_gates, self._told_state = {x.text for x in gates} or self._told_gates, state
+        followers = self.inboxes - self._joining
+        for inbox in followers:
+            inbox.put(Update(deque(batches), opened, self._run, self._settled))
+        # Each update costs every follower a write, so many followers get fewer and larger ones.
+        longest = TEXT_PAUSE if self._drafts.are_open else POLL_SECONDS
+        self._pause = min(SHORTEST_PAUSE + PAUSE_PER_FOLLOWER * len(followers), longest)
 
     def _interleave(self, stored: deque[Event], loaded: int) -> list[Event]:
         """Merge live and stored events in order. A live result marks its stored copy's place."""

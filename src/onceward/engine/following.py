@@ -29,7 +29,7 @@ async def follow_in_batches(
                     yield batch if brief else await batch.in_full(feed.reader)
                     start = position(batch.cursor) if batch.cursor else start
                     if update.batches:
-                        await asyncio.sleep(0)
+                        await asyncio.sleep(feed.pause_after(batch))
                 run, state = update.run, [x for x in update.gates if x.text not in announced]
                 announced.update(gate.text for gate in state)
                 if run.status != status:

@@ -16,7 +16,7 @@ from onceward.server.brief import brief_event
 log = logging.getLogger("onceward")
 RECHECK_SECONDS = 5.0
 """How long a revoked token may go on reading a stream."""
-SEND_BYTES = 64 * 1024
+SEND_BYTES = 256 * 1024
 """Frames are sent together up to this size, which a slow client can take within its time limit."""
 
 

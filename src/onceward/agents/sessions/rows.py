@@ -185,7 +185,7 @@ class SessionRow(RowData):
 
     def leave(self, line: str) -> list[Write]:
         """Drop a line, and wake those that can now go on."""
-        answered = [ticket.line for ticket in self.queue if ticket.joined and ticket.ended]
+        answered = [x.line for x in self.queue if x.joined and x.ended and self.holder == line]
         was_first = self.first in ("", line) or not self.holder
         self.drop(line)
         # The second is woken in case the first is ending at this very moment.
