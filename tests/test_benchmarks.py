@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks import __main__ as speed
 from benchmarks import harness
+from benchmarks.features import __main__ as features
 from benchmarks.growth import __main__ as growth
 from benchmarks.paid import __main__ as paid
 from benchmarks.paid.nightly import __main__ as nightly
@@ -93,6 +94,14 @@ def test_growth_gives_a_ratio_for_work_and_for_watchers(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "from a run | 2; 20 |" in printed
     assert "| Steps of 5 ms |" in printed
+
+
+def test_a_feature_comes_out_alike_through_each_interface(tmp_path):
+    command = sys.executable, "benchmarks.features.interfaces", "keep/all", 2
+    [row] = harness.rows_of(*command, folder=tmp_path)
+    assert row.keys() == features.INTERFACES.keys(), row
+    rows = [{"case": "keep/all", "n": n} | dict.fromkeys(row, n * n) for n in (2, 20)]
+    assert features.markdown(rows).endswith(f"| {harness.times(100)} |")
 
 
 @pytest.mark.parametrize(("event", "least"), [("failed", 4), ("changed", 3)])

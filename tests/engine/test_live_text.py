@@ -222,6 +222,35 @@ async def test_an_event_is_read_and_encoded_once_for_all_clients(sqlite_url, mon
 
 
 @workflow
+async def stamps(ctx) -> None:
+    for _ in range(30):
+        await ctx.now()
+    await ctx.ask("More?")
+    await ctx.ask("Sure?")
+
+
+async def test_followers_that_a_run_outpaces_get_each_event_and_gate_once(sqlite_url, monkeypatch):
+    async def follow():
+        seen = []
+        async for event in (x async for batch in await engine.event_batches(run) for x in batch):
+            seen += [event.cursor] if event.type == "result" else []
+            if event.type == "gate":
+                seen.append("gate")
+                if await everyone.wait() == 0:
+                    await engine.answer(event.text, "yes")
+        return seen
+
+    monkeypatch.setattr(feeds, "SLICE", 4)
+    monkeypatch.setattr(feeds, "MAX_DELIVERIES", 400)
+    everyone = asyncio.Barrier(5)
+    async with Engine(sqlite_url) as engine, working(engine):
+        run = await engine.start(stamps())
+        seen = await asyncio.gather(*(follow() for _ in range(5)))
+        *first, more, sure = [event.cursor for event in await engine.journal(run)]
+    assert len(first) == 30 and seen == [[*first, "gate", more, "gate", sure]] * 5
+
+
+@workflow
 async def thrice(ctx, left: int = 2) -> None:
     await ctx.agent("Go on")
     if left:

@@ -5,21 +5,17 @@ import json
 import subprocess
 import sys
 
-from benchmarks import server as benchmark
+from tests.proofs import streams
 from tests.support.served import client
 
 
 async def test_streams_lose_nothing_across_a_kill_and_a_stop():
-    found = await benchmark.load_streams(8, count=3)
+    found = await streams.load_streams(8, count=3)
     assert found["streams open at once"] == 8 and found["reconnections"] >= 8
 
 
-async def test_the_benchmark_reaches_its_routes():
-    assert len(await benchmark.time_routes(4, repeats=1)) == 24
-
-
 async def test_tokens_are_created_listed_and_revoked_beside_a_server():
-    async with benchmark.serving() as (server, _, _):
+    async with streams.serving() as (server, _, _):
 
         async def onceward(*words):
             command = [sys.executable, "-m", "onceward", *words, "--store", server.store, "--json"]
