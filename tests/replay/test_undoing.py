@@ -6,9 +6,10 @@ from decimal import Decimal
 
 import pytest
 
-from onceward import Agent, Denied, Engine, step, tool, workflow
-from onceward.testing import ScriptedModel
+from onceward import Agent, Denied, Depends, Engine, step, tool, workflow
+from onceward.testing import Crashed, CrashingStore, MemoryStore, ScriptedModel
 from tests.support.fleet import refused
+from tests.support.world import until
 
 
 @pytest.fixture
@@ -159,14 +160,20 @@ async def test_an_edit_that_avoids_the_failure_of_a_parked_run_asks(edit, engine
     assert ("refund" in gate.message) == ("address" in edit)
 
 
-async def test_a_read_that_saw_a_write_undone_runs_again_once_the_write_is_back(engine, ship, log):
+@pytest.mark.parametrize("crashes", [False, True])
+async def test_a_read_that_saw_a_write_undone_runs_again_once_it_is_back(crashes, ship, log):
+    async def has_looked():
+        return any(['"name":"look"' in x and '"after"' in x async for x in engine.export()])
+
     @step(effect="idempotent")
-    async def put(state: str) -> None:
+    async def put(state: str, wait=Depends(lambda: has_looked)) -> None:
         log.append(state)
+        if state == "refund bad":
+            await until(wait)
 
     @step(effect="read")
     async def look(when: str) -> str:
-        await asyncio.sleep(0.02)
+        await until(lambda: when == "before" or "refund bad" in log)
         log.append(when)
         return [state for state in log if state.endswith("bad")][-1]
 
@@ -183,7 +190,10 @@ async def test_a_read_that_saw_a_write_undone_runs_again_once_the_write_is_back(
             raise
         return [*before, *await after]
 
-    run = await engine.resume(await engine.run(order()))
+    async with Engine(CrashingStore(MemoryStore(), "put", nth=2 * crashes)) as engine:
+        with contextlib.suppress(Crashed):
+            await engine.run(order())
+        run = await engine.resume(await engine.recover((await engine.runs())[0]))
     assert (run.output, log.count("before")) == (["charge bad"] * 2, 1)
 
 

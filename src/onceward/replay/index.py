@@ -86,6 +86,8 @@ class ReplayIndex:
         """By key, the effects that ran because of a failure which this run retries."""
         self.standing_cleanups: set[str] = set()
         """The keys of those that ran because of a failure which this run would replay."""
+        self._cleanup_starts: dict[str, list[int]] = {}
+        """By key, each position at which one began. After a crash it begins again."""
         self._undone_elsewhere: dict[int, Cleanup] = {}
         self.used_gates: set[str] = set()
         """The gates whose decisions an earlier run has acted on."""
@@ -220,6 +222,7 @@ class ReplayIndex:
         elif kind == "cleanup":
             item.before = item.before or seq
             self.cleanups[item.key] = item
+            self._cleanup_starts.setdefault(item.key, []).append(item.before)
             self._undone_elsewhere |= dict.fromkeys(item.earlier_forks, item)
         elif kind == "kept":
             self.kept_tasks |= item.tasks
@@ -344,7 +347,7 @@ class ReplayIndex:
             related = [k for k in self.cleanups if anywhere or _are_related(path, branch_of(k))]
             overtaken += [record for key in related for record in self.earlier.get(key, ())]
         if restored:
-            undone_at = (self.cleanups[key].before for key in related)
+            undone_at = (seq for key in related for seq in self._cleanup_starts[key])
             first = min((seq for seq in undone_at if seq > restored.seq), default=self.last)
             later = (record for record in self._after_a_cleanup if record.seq > first)
             overtaken += [record for record in later if _are_related(path, branch_of(record.key))]
@@ -356,7 +359,7 @@ class ReplayIndex:
     @cached_property
     def _after_a_cleanup(self) -> list[IndexedRecord]:
         """The step records that follow the first cleanup, without the cleanups themselves."""
-        first = min(cleanup.before for cleanup in self.cleanups.values())
+        first = min(map(min, self._cleanup_starts.values()))
         later = (x for x in self.unused() if x.seq > first and x.key not in self.cleanups)
         return [record for record in later if record.effect in STEP_EFFECTS]
 
