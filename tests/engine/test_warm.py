@@ -1,12 +1,14 @@
 """A parked run that stays in memory goes on as a replay would, and only while nothing changed."""
 
 import asyncio
+import gc
 from decimal import Decimal
 
 import pytest
 
 from onceward import Depends, Engine, step, workflow
 from onceward.engine import warm
+from onceward.execution.live import LiveExecution
 from onceward.stores.protocol import Query
 from onceward.testing import FakeClock, call
 from tests.support.fleet import refused, until_status, working
@@ -245,6 +247,21 @@ async def test_a_copy_is_unwound_when_it_expires_or_the_engine_closes(monkeypatc
         await warmed(engine, guarded())
         assert unwound.qsize() == 1
     assert unwound.qsize() == 2
+
+
+async def test_a_timer_does_not_keep_a_dropped_copy_in_memory(memory):
+    @workflow
+    async def sleeper(ctx) -> None:
+        await asyncio.sleep(3600)
+
+    engine = await memory.engine(warm_bytes=1)
+    # The loop keeps a cancelled timer for as long as a live one is due before it.
+    earlier = asyncio.get_running_loop().call_later(600, print)
+    run = await warmed(engine, sleeper())
+    await asyncio.sleep(0.01)
+    gc.collect()
+    earlier.cancel()
+    assert not [x for x in gc.get_objects() if type(x) is LiveExecution and x.run.id == run.id]
 
 
 def test_the_bound_is_a_number_of_bytes():

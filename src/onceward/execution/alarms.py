@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+from contextvars import Context
 from heapq import heapify, heappop, heappush
 from typing import Any
 
@@ -55,8 +56,10 @@ class Alarms:
         if first is not self._first:
             if self._ringer:
                 self._ringer.cancel()
-            self._first = first
-            self._ringer = None if until is None else asyncio.create_task(self._ring(until))
+            self._first, self._ringer = first, None
+            if until is not None:
+                # Not in a call's context, which a cancelled timer would keep alive with its run.
+                self._ringer = asyncio.create_task(self._ring(until), context=Context())
 
     async def _ring(self, until: float) -> None:
         await self._clock.sleep(max(until - self._clock.now(), 0))
