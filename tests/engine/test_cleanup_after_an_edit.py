@@ -157,3 +157,25 @@ async def test_a_cancel_does_not_spin_while_a_diverged_runs_lease_is_held(memory
     engine.store.leases = counted
     await launcher.cancel(run.line, "someone")
     assert await cancel_reason(engine.store, memory.scope, run.id)
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+async def test_code_with_no_handler_has_nothing_to_wait_for(memory, is_removed):
+    world, engine = memory.world, await memory.engine()
+
+    @step
+    async def charge() -> None:
+        world.log.append("charge")
+
+    async def original(ctx) -> None:
+        await charge()
+        await ctx.ask("Ship?")
+
+    async def edited(ctx) -> None:
+        await ctx.ask("Charge first?")
+
+    run = await engine.run(workflow(name="plain", key="one")(original)())
+    forget("plain")
+    if not is_removed:
+        workflow(name="plain", key="one")(edited)
+    assert ((await engine.cancel(run)).status, world.log) == ("cancelled", ["charge"])

@@ -21,7 +21,7 @@ from onceward.engine.programs import is_offered, topic_of
 from onceward.engine.revisions import Revision, successor, supersede, with_labels_checked
 from onceward.engine.runtime import Runtime, why_not_taken
 from onceward.engine.snapshots import Known, LineSnapshot, snapshot_of
-from onceward.engine.versions import version_of
+from onceward.engine.versions import note_version
 from onceward.errors import OncewardError, clamp
 from onceward.execution.format1_cleanups import Format1Cleanups, began_in_format_1
 from onceward.execution.keeping import Keeping
@@ -124,7 +124,7 @@ class Launcher:
         run.rev += 1
 
     async def begin(self, run: RunRow, program: Program[Any]) -> asyncio.Task[RunRow]:
-        run.version = version_of(program)
+        note_version(run, program)
         lease = await self.acquire(None, run, lambda: run.put("arguments"))
         return self.runtime.launch(lease, run, program, known=Known(ReplayIndex(run), Gates()))
 
@@ -375,7 +375,7 @@ class Launcher:
     async def cancel(self, line: str, by: str, force: bool = False) -> None:
         """Ask the line's newest run to stop. If nothing can unwind it, end it here.
 
-        A run that has made an effect waits for a process that has its code, unless `force` is set.
+        A run that may have an effect to undo waits for a process with its code, unless forced.
         """
         store, scope = self.store, self.scope
         failure = Failure("run.cancelled", f"Cancelled by {clamp(by)}.")
@@ -388,7 +388,7 @@ class Launcher:
         if free and not has_code:
             is_served = is_offered(run, await offered(store, scope))
             if not (is_served or await self._owes_cleanup(run)):
-                why = "no process had its code, and no effect had run"
+                why = "no process had its code, and nothing was known to need undoing"
                 return await self._end_here(seen, run, failure, why)
             if run.status == "diverged" or not (is_served or run.unwinding):
                 return await self._leave_to_code(seen, run, failure, is_served)

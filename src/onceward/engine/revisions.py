@@ -37,6 +37,7 @@ _BLANK: dict[str, Any] = {
     "waiting": "",
     "unwinding": False,
     "parked_by": "",
+    "has_no_handlers": False,
     "awaits": [],
     "stalls": 0,
     "deaths": 0,

@@ -34,7 +34,7 @@ from onceward.engine.suspects import (
     is_suspect,
     why_kept_apart,
 )
-from onceward.engine.versions import version_of
+from onceward.engine.versions import note_version, version_of
 from onceward.engine.warm import Launch, WarmRuns
 from onceward.errors import OncewardError
 from onceward.execution.dependencies import Provider
@@ -322,7 +322,7 @@ class Runtime:
                         await self.end(lease, run, "failed", failure_of(error))
             raise
         if not known.index.last and not known.gates.known:
-            run.version = workload.version
+            note_version(run, program)
         environment = Environment(
             self.store,
             self.clock,

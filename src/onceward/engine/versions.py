@@ -10,6 +10,7 @@ from typing import Any
 
 from onceward.agents.definition import Agent
 from onceward.agents.tools import Tool
+from onceward.journal.runs import RunRow
 from onceward.values.keys import digest, identifier
 from onceward.workflows.programs import Program
 from onceward.workflows.task import TaskProgram
@@ -20,6 +21,11 @@ def version_of(program: Program[Any]) -> str:
     body = program.fingerprint()
     named = [program.agent] if isinstance(program, TaskProgram) else body.values
     return identifier(program.name, body.code, body.constants, _told(named))[:8]
+
+
+def note_version(run: RunRow, program: Program[Any]) -> None:
+    run.version = version_of(program)
+    run.has_no_handlers = not program.fingerprint().may_handle_errors
 
 
 def _told(values: Iterable[Any]) -> list[str]:

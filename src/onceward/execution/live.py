@@ -309,6 +309,7 @@ class LiveExecution(Replayer):
         run, stopping = self.run, self._cancel_due or self.cancelled
         if not (departure := self.departure(stopping=stopping)):
             run.version, run.refusal = self.code_version, None
+            run.has_no_handlers = not self.body.may_handle_errors
         elif not stopping:
             self.diverged = departure.failure(run.id)
         elif must_clean_up(self.index):

@@ -253,7 +253,8 @@ class Supervisor:
         if not execution.quiet:
             await self._write([])  # Results on their way to the store count toward the usage.
         if error and execution.stops_elsewhere and self.run.has_users_body:
-            error = without_cleanup(error, "the code no longer matches, and no effect had run")
+            why = "the code no longer matches, and nothing was known to need undoing"
+            error = without_cleanup(error, why)
         run = self._row(status, error, output)
         writes: list[Write] = []
         release = Release(0.0 if status == "queued" else None)

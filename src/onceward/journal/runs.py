@@ -134,6 +134,8 @@ class RunRow(RowData, kw_only=True):
     definition: Reference | None = None
     version: str = ""
     """Of the code that last executed it."""
+    has_no_handlers: bool = False
+    """Whether that code has no `try` and no `async with`, and so nothing to do after a cancel."""
     refusal: Refusal | None = None
     fork: Fork | None = None
     tools: list[Reference] = []

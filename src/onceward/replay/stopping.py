@@ -15,7 +15,7 @@ from onceward.replay.index import ReplayIndex
 
 def must_clean_up(index: ReplayIndex) -> bool:
     """Whether the run has `finally` blocks of a user's, and an effect that they may undo."""
-    if not index.run.has_users_body:
+    if not index.run.has_users_body or index.run.has_no_handlers:
         return False
     effects = (record.effect in ("once", "idempotent") for record in index.records.values())
     return bool(index.executions.all) or any(effects)

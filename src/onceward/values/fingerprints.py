@@ -68,6 +68,8 @@ class Fingerprint:
         self._body = [] if into_steps else list(roots)
         self.changes: set[str] = set()
         """The variables and attributes that its functions assign to or change in place."""
+        self.may_handle_errors = False
+        """Whether its functions may have a `try` or an `async with`."""
         self.steps: set[str] = set()
         self.names: dict[int, str] = {}
         """By the id of a global's value, the name under which the code reaches it."""
@@ -166,6 +168,7 @@ class Fingerprint:
         self._documented |= facts.documented
         self._hashes.add(facts.hash)
         self.changes |= facts.changes
+        self.may_handle_errors |= facts.may_handle_errors or bool(facts.imports)
         self.steps |= facts.nested
         for name in sorted(facts.globals):
             if not (self._is_importing and id(names.get(name)) in self._wrapped):

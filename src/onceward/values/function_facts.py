@@ -9,6 +9,8 @@ from types import CodeType
 from onceward.values.keys import digest
 from onceward.values.sources import as_data, bytecode_as_data, codes_in, names_in, source_of
 
+_HANDLERS = (ast.Try, ast.TryStar, ast.AsyncWith)
+
 
 class FunctionFacts:
     def __init__(self, code: CodeType, skipped: frozenset[CodeType] = frozenset()) -> None:
@@ -18,6 +20,8 @@ class FunctionFacts:
         self.code, self.has_source = code, bool(nodes)
         self.hash = digest(as_data(nodes) if nodes else bytecode_as_data(code))
         self.changes = source.changed_in(code, skipped)
+        handlers = (x for node in nodes for x in ast.walk(node) if isinstance(x, _HANDLERS))
+        self.may_handle_errors = not nodes or any(handlers)
         self.nested = {inner.co_name for inner in codes_in(code) if inner is not code}
         left_out = {inner for root in skipped for inner in codes_in(root)}
         codes = [inner for inner in codes_in(code) if inner not in left_out]
