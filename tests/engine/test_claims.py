@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from onceward import Engine, OncewardError, step, workflow
+from onceward.engine import cancelling
 from onceward.execution import live as owner
 from onceward.journal import entries
 from onceward.stores.protocol import (
@@ -430,7 +431,7 @@ async def test_a_cancel_that_races_the_ending_leaves_no_request_behind(memory, m
         return await get(scope, kind, key)
 
     monkeypatch.setattr(other.store, "get", after_the_ending)
-    await other.launcher.cancel(run.line, "second")
+    await cancelling.cancel(other.launcher, run.line, "second")
     assert (await task).status == "cancelled"
     assert (await lease_of(owner, run)).due_in is None
     assert await owner.store.find(memory.scope, Query("cancel")) == []

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from onceward import step, workflow
+from onceward.engine import cancelling
 from onceward.journal.runs import cancel_reason
 from onceward.testing import FakeClock
 from tests.support.definitions import forget
@@ -155,7 +156,7 @@ async def test_a_cancel_does_not_spin_while_a_diverged_runs_lease_is_held(memory
         return await leases(lines)
 
     engine.store.leases = counted
-    await launcher.cancel(run.line, "someone")
+    await cancelling.cancel(launcher, run.line, "someone")
     assert await cancel_reason(engine.store, memory.scope, run.id)
 
 

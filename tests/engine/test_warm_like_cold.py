@@ -139,3 +139,24 @@ async def test_a_resume_restarts_a_timeout_only_if_the_run_died_awake(engine, di
     async with Engine(engine.store.store, clock=engine.clock) as other:
         assert (await other.resume(run)).wakes_at == engine.clock.now() + left
     await asyncio.gather(waking, return_exceptions=True)
+
+
+async def test_a_signal_that_came_in_time_beats_a_timeout_however_slowly_it_is_read(engine):
+    @workflow
+    async def patient(ctx) -> str:
+        try:
+            return await asyncio.wait_for(ctx.receive("news"), 3600)
+        except TimeoutError:
+            return "too late"
+
+    run = await woken_once(engine, patient())
+    await engine.signal(run, "news", "in time")
+    engine.clock.advance(7200)
+    find, delays = engine.store.find, iter([0.05])
+
+    async def slow_at_first(scope, query):
+        await asyncio.sleep(next(delays, 0) if query.kind == "signal" else 0)
+        return await find(scope, query)
+
+    engine.store.find = slow_at_first
+    assert (await engine.recover(run)).output == "in time"

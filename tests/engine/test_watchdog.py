@@ -14,7 +14,7 @@ import time
 import pytest
 
 from onceward import Engine, step, workflow
-from onceward.engine import watchdog
+from onceward.engine import cancelling, watchdog
 from onceward.engine.runtime import RUNTIME
 from onceward.engine.thread_time import ThreadTimer
 from tests.support.fleet import refused, until_status, working
@@ -203,7 +203,7 @@ async def test_a_run_that_is_cancelled_while_it_loops_ends_as_cancelled(sqlite_u
     async with Engine(sqlite_url) as engine:
         executing = asyncio.create_task(asyncio.to_thread(asyncio.run, execute()))
         await until(looping.is_set)
-        await engine.launcher.cancel((await engine.runs())[0].line, "ada")
+        await cancelling.cancel(engine.launcher, (await engine.runs())[0].line, "ada")
         asked.set()
         run = await executing
     assert run.status == "cancelled" and names_a_line_of(naps, run.error)

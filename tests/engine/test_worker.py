@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from onceward import Engine, step, workflow
+from onceward.engine import cancelling
 from onceward.engine.presence import FLEET, WORKER
 from onceward.engine.views import views
 from onceward.execution.live import LiveExecution
@@ -217,7 +218,7 @@ async def test_a_cancel_from_a_process_without_the_workflow_lets_a_worker_unwind
     async with working(worker := await memory.engine()):
         await until(lambda: engine.store.find(FLEET, Query(WORKER)))
         worker.store.away, restore = True, forget("tidy")
-        await engine.launcher.cancel(run.line, "someone")
+        await cancelling.cancel(engine.launcher, run.line, "someone")
         worker.store.away = False
         restore()
         await until_status(engine, run, "cancelled")

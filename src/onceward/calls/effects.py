@@ -86,8 +86,8 @@ class EffectCall(Unrepeatable):
         execution = self.site.execution
         records = execution.index.earlier.get(self.key, ())
         done = max((record.seq for record in records if not record.failed), default=0)
-        # An attempt that 0.1.0 began may be the one that this call goes on with.
-        began_then = 0 < execution.index.format_1_until == execution.index.last
+        # A line that 0.1.0 began keeps its keys, since any attempt may be retried after a crash.
+        began_then = execution.index.format_1_until > 0
         history = self.basis if self.is_narrow and not began_then else self.history
         identity = [self.identity] if self.identity and not began_then else []
         return identifier(execution.run.line, self.key, history, done, *identity)

@@ -102,12 +102,24 @@ class TimerCall(Call, Timeout):
         entry = self._record_state(context, "set")
         try:
             await context.sleep_until(self.started + self.delay)
+            if await self._has_signal_from_before(context):
+                await context.until_idle()
         except asyncio.CancelledError:
             if not entry.withdraw():
                 self._record_state(context, "stopped")
             raise
         entry.withdraw()
         return self._waiting() or None
+
+    async def _has_signal_from_before(self, context: CallContext) -> bool:
+        """Whether a receive inside it has yet to read a signal that came in time."""
+        for call in [x for x in self._covered if x.kind == SIGNAL and not x.future.done()]:
+            signal = await context.read(
+                next_unread, context.run.line, call.arguments["signal"], None
+            )
+            if signal and signal.sent_at <= self.started + self.delay:
+                return True
+        return False
 
     def _inherit(self, context: CallContext) -> None:
         """Go on with the time already served, where this same timer was running before."""

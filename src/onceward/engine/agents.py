@@ -23,6 +23,7 @@ from onceward.agents.named.members import (
 from onceward.agents.roster import Caller, Roster
 from onceward.clock import growing_pauses
 from onceward.definitions.registry import DEFINITIONS
+from onceward.engine import cancelling
 from onceward.engine.children import Children
 from onceward.engine.feeds import is_settled
 from onceward.engine.launcher import Launcher
@@ -118,7 +119,7 @@ class Agents:
 
         member = await self._change(agent, session, halt)
         if member.busy:
-            await self._launcher.cancel_and_wait(member.line, self._owner)
+            await cancelling.cancel_and_wait(self._launcher, member.line, self._owner)
         return await self._info(await self._members.get(member.id) or member, member.line)
 
     async def release(self, agent: Any, *, session: str = "") -> AgentInfo:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from onceward.agents.budget import check_budget, check_priced
 from onceward.agents.definition import Agent
-from onceward.engine import diffs, forking
+from onceward.engine import cancelling, diffs, forking
 from onceward.engine.batches import check_batch, waiting_for_batches
 from onceward.engine.bulk import for_each
 from onceward.engine.checking import Progress, check
@@ -118,7 +118,7 @@ class Changes(Client):
             row = await self._row(id)
             if row.status not in OPEN or await is_replaced(self.store, self.scope, row):
                 raise OncewardError("run.ended", f"Run {row.id} has ended, or been resumed.")
-            await self.launcher.cancel_and_wait(row.line, self.owner, force)
+            await cancelling.cancel_and_wait(self.launcher, row.line, self.owner, force)
             return await self.get(row.id, raw=True)
 
         return await for_each(ids_of(runs), cancel, progress)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from onceward.agents.named.members import Members
 from onceward.agents.sessions.rows import unlock_all
 from onceward.agents.waiting import ChildRuns
+from onceward.engine import cancelling
 from onceward.engine.feeds import is_settled
 from onceward.engine.launcher import Launcher
 from onceward.engine.revisions import Revision
@@ -138,7 +139,7 @@ class Children:
         if run.status == "cancelled":
             for child in await members.started_by(run.line):
                 if child.stopped:
-                    await launcher.cancel(child.line, f"run.{run.id}")
+                    await cancelling.cancel(launcher, child.line, f"run.{run.id}")
         member = await members.of_run(run)
         for found in (member, member and await members.get(member.entry.parent_session)):
             if found and found.busy and found.line != run.line:

@@ -15,6 +15,7 @@ from onceward.agents.budget import check_budget, check_priced
 from onceward.agents.definition import Agent, Prompt
 from onceward.agents.roster import Retention, RosterEntry
 from onceward.clock import Clock, growing_pauses
+from onceward.engine import cancelling
 from onceward.engine.agents import Agents
 from onceward.engine.batches import LeftBatches, waiting_for_batches
 from onceward.engine.changes import Changes
@@ -367,7 +368,7 @@ class Engine(Changes):
         run that no process is executing ends at once, without them.
         """
         line = (await self._row(run)).line
-        await self.launcher.cancel_and_wait(line, self.owner, force)
+        await cancelling.cancel_and_wait(self.launcher, line, self.owner, force)
         await self._left_batches.wait()
         return await self._view(await self._newest(line))
 

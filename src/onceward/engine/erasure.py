@@ -19,6 +19,7 @@ from onceward.agents.budget_rows import BUDGET
 from onceward.agents.mail import MAIL
 from onceward.agents.named.members import AGENT, Members
 from onceward.agents.sessions.rows import SESSION, fetch
+from onceward.engine import cancelling
 from onceward.engine.batches import WIND_UP_SECONDS
 from onceward.engine.launcher import Launcher
 from onceward.engine.retention import delete_line
@@ -124,7 +125,7 @@ class Erasure:
     async def _stop(self, line: str) -> None:
         """Cancel a run. If it does not end in the time that a cancel allows, take its lease."""
         if await self._unfinished(line):
-            await self._launcher.cancel_and_wait(line, self._by)
+            await cancelling.cancel_and_wait(self._launcher, line, self._by)
             await self._end(line)
 
     @retry_conflicts

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from onceward.agents.budget_rows import BudgetRow
 from onceward.engine.archive import Unit
+from onceward.engine.executing import launch
 from onceward.engine.launcher import Launcher
 from onceward.engine.transfer import appends_of
 from onceward.engine.versions import version_of
@@ -81,7 +82,7 @@ async def fork(launcher: Launcher, source: RunRow, asked: Variation) -> asyncio.
         runtime.fork_models[run.line] = asked.model
     elif not asked.model and source.line in runtime.fork_models:
         runtime.fork_models[run.line] = runtime.fork_models[source.line]
-    return runtime.launch(lease, run, program)
+    return launch(runtime, lease, run, program)
 
 
 def _first_run(

@@ -1,4 +1,4 @@
-"""Starting, resuming, recovering and cancelling: each is one compare-and-set on a line."""
+"""Starting, resuming and recovering: each is one compare-and-set on a line."""
 
 from __future__ import annotations
 
@@ -13,12 +13,18 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from onceward.agents.waiting import ChildRuns
-from onceward.clock import growing_pauses
 from onceward.engine.batches import check_batch
 from onceward.engine.decided_values import check_values
-from onceward.engine.presence import offered
-from onceward.engine.programs import is_offered, topic_of
-from onceward.engine.revisions import Revision, successor, supersede, with_labels_checked
+from onceward.engine.executing import launch
+from onceward.engine.programs import topic_of
+from onceward.engine.revisions import (
+    Revision,
+    is_unwinding,
+    refusal_while_cancelling,
+    successor,
+    supersede,
+    with_labels_checked,
+)
 from onceward.engine.runtime import Runtime, why_not_taken
 from onceward.engine.snapshots import Known, LineSnapshot, snapshot_of
 from onceward.engine.versions import note_version
@@ -39,9 +45,8 @@ from onceward.journal.runs import (
     run_of,
 )
 from onceward.journal.writer import retry_conflicts
-from onceward.records import OPEN, Budget, Decision, Failure, Preview, Usage
+from onceward.records import OPEN, Budget, Decision, Preview, Usage
 from onceward.replay.index import ReplayIndex
-from onceward.replay.stopping import must_clean_up, without_cleanup
 from onceward.stores.protocol import (
     Acquire,
     Append,
@@ -126,7 +131,7 @@ class Launcher:
     async def begin(self, run: RunRow, program: Program[Any]) -> asyncio.Task[RunRow]:
         note_version(run, program)
         lease = await self.acquire(None, run, lambda: run.put("arguments"))
-        return self.runtime.launch(lease, run, program, known=Known(ReplayIndex(run), Gates()))
+        return launch(self.runtime, lease, run, program, known=Known(ReplayIndex(run), Gates()))
 
     async def create(
         self, run: RunRow, keyed: bool, attempt: Callable[[], Awaitable[T]]
@@ -195,7 +200,7 @@ class Launcher:
             if (seen and not is_available(seen)) or first_seen not in (None, source.id):
                 raise _claimed(source)
             first_seen = source.id
-            stopped = _is_unwinding(source, snapshot, revision)
+            stopped = is_unwinding(source, snapshot, revision)
             if stopped and not revision.keep:
                 if task := await self.recover(line, revision.program):
                     return task
@@ -222,14 +227,14 @@ class Launcher:
             known.cancelling = stopped
             # Until this grant, a holder whose lease had expired could still append.
             settled = None if seen and seen.holder else known
-            return self.runtime.launch(lease, run, program, known=settled)
+            return launch(self.runtime, lease, run, program, known=settled)
 
         return await attempt()
 
     async def _stop_again(self, source: RunRow, run: RunRow, keeping: Keeping) -> list[Write]:
         """Pass a cancel on to `run`, if its code comes to where `source` stood."""
         if not all(record.taken for record in keeping.last_used()):
-            raise _cancelling(source)
+            raise refusal_while_cancelling(source)
         reason = await cancel_reason(self.store, self.scope, source.id)
         # With no request, it timed out, and `run` has the same deadline.
         return await cancel_request(self.store, self.scope, run, reason) if reason else []
@@ -240,8 +245,8 @@ class Launcher:
     async def preview_from(
         self, source: RunRow, snapshot: LineSnapshot, revision: Revision
     ) -> Preview:
-        if _is_unwinding(source, snapshot, revision) and not revision.keep:
-            raise _cancelling(source)
+        if is_unwinding(source, snapshot, revision) and not revision.keep:
+            raise refusal_while_cancelling(source)
         program = revision.program or self.runtime.programs.require(source)
         run = await self._successor(source, snapshot, program, revision)
         kind = Keeping if revision.keep else DryRun
@@ -291,7 +296,7 @@ class Launcher:
             "diverged",
         ):  # The runtime counts a death, or clears the error.
             return await self.take(await self.acquire(seen, run), program)
-        return self.runtime.launch(await self.acquire(seen, run, run.put), run, program)
+        return launch(self.runtime, await self.acquire(seen, run, run.put), run, program)
 
     def _program_for(self, run: RunRow, given: Program[Any] | None) -> Program[Any]:
         if given is None:
@@ -315,7 +320,7 @@ class Launcher:
             with contextlib.suppress(Conflict):
                 lease = await self.acquire(seen, run, lambda: [*puts, uncancelled, *run.put()])
                 gates.fetched += map(stored_by, puts)
-                return self.runtime.launch(lease, run, program, known=known)
+                return launch(self.runtime, lease, run, program, known=known)
         check = partial(check_values, self.runtime, self.scope, program=program)
         await decide(self.store, self.scope, decisions, check)
         return await self.recover(line, program)
@@ -344,7 +349,7 @@ class Launcher:
             except OncewardError as error:
                 await self._leave_to_others(lease, run, error)
             else:
-                return runtime.launch(lease, run, program, claimed=True)
+                return launch(runtime, lease, run, program, claimed=True)
         return None
 
     async def _leave_to_others(self, lease: Lease, run: RunRow, why: OncewardError) -> None:
@@ -357,94 +362,6 @@ class Launcher:
             held = replace(lease, topic=topic, due_in=pause)
             lease, pause = await self.grant(held, self.runtime.holder), 0.0
         await self.runtime.put_off(lease, run, pause, why_not_taken(why))
-
-    async def cancel_and_wait(self, line: str, by: str, force: bool = False) -> None:
-        """Return once the newest run has ended or its cleanup is waiting, or after a while."""
-        pauses, loop = growing_pauses(0.002, 0.05), asyncio.get_running_loop()
-        give_up_at = loop.time() + self.runtime.timing.cancel_grace + 5
-        while loop.time() < give_up_at:
-            await asyncio.shield(self.cancel(line, by, force))
-            run = await newest_run(self.store, self.scope, line)
-            if not run or run.status not in OPEN:
-                return
-            if run.unwinding and run.status in ("parked", "diverged") and not force:
-                return
-            await asyncio.sleep(next(pauses))
-
-    @retry_conflicts
-    async def cancel(self, line: str, by: str, force: bool = False) -> None:
-        """Ask the line's newest run to stop. If nothing can unwind it, end it here.
-
-        A run that may have an effect to undo waits for a process with its code, unless forced.
-        """
-        store, scope = self.store, self.scope
-        failure = Failure("run.cancelled", f"Cancelled by {clamp(by)}.")
-        seen, run = await self.lease(line), await self.head(line)
-        if run is None or run.status not in OPEN:
-            return
-        free, has_code = seen is None or is_available(seen), self.runtime.programs.find(run)
-        if free and (force or not run.epoch):
-            return await self._end_here(seen, run, failure, "the cancel was forced")
-        if free and not has_code:
-            is_served = is_offered(run, await offered(store, scope))
-            if not (is_served or await self._owes_cleanup(run)):
-                why = "no process had its code, and nothing was known to need undoing"
-                return await self._end_here(seen, run, failure, why)
-            if run.status == "diverged" or not (is_served or run.unwinding):
-                return await self._leave_to_code(seen, run, failure, is_served)
-        if not await cancel_reason(store, scope, run.id):
-            # An ending removes the request, so the run may just have obeyed an earlier one.
-            now = await newest_run(store, scope, line)
-            if not now or now.id != run.id or now.status not in OPEN:
-                raise Conflict(f"Run {run.id}")
-            await self.runtime.commit(scope, *await cancel_request(store, scope, run, failure))
-        if free and has_code and (task := await self.recover(line)):
-            await asyncio.wait([task])
-
-    async def _owes_cleanup(self, run: RunRow) -> bool:
-        snapshot = await snapshot_of(self.store, self.scope, run.line)
-        if _is_unwinding(run, snapshot, Revision()):
-            return True
-        return must_clean_up((await snapshot.known_to(run)).index)
-
-    async def _hold(self, seen: Lease | None, run: RunRow, *writes: Write) -> Lease:
-        """Writing the row with the grant shows that it is still as it was read."""
-        lease = await self.acquire(seen, run.changed(), lambda: [*writes, *run.put()])
-        run.rev += 1
-        return lease
-
-    async def _end_here(self, seen: Lease | None, run: RunRow, failure: Failure, why: str) -> None:
-        if run.epoch and run.has_users_body:
-            failure = without_cleanup(failure, why)
-        await self.runtime.end(await self._hold(seen, run), run, "cancelled", failure)
-
-    async def _leave_to_code(
-        self, seen: Lease | None, run: RunRow, failure: Failure, is_served: bool
-    ) -> None:
-        """Make a cancelled run due for any worker that has its workflow, now or later."""
-        request = await cancel_request(self.store, self.scope, run, failure)
-        lease = await self._hold(seen, run, *request)
-        run.status, run.unwinding = "queued" if is_served else "parked", not is_served
-        run.waiting = "stopped, and its cleanup is waiting for a process that has its code"
-        run.epoch, run.error, run.ended_at, run.wakes_at = lease.epoch, None, None, None
-        await self.runtime.commit(self.scope, *run.put(), Release(0.0), fence=lease)
-
-
-def _is_unwinding(run: RunRow, snapshot: LineSnapshot, asked: Revision) -> bool:
-    """Whether it was stopped and its cleanup is unfinished. That takes no revision but `keep`."""
-    own = (entry for entry in snapshot.entries if entry.part == run.id)
-    found = run.status in OPEN and (run.unwinding or any(x.kind == "cancelled" for x in own))
-    if found and (asked.arguments or asked.recheck or asked.redo or asked.budget):
-        raise _cancelling(run)
-    return found
-
-
-def _cancelling(run: RunRow) -> OncewardError:
-    return OncewardError(
-        "run.cancelling",
-        f"Run {run.id} was stopped, and its cleanup is unfinished. Resume it as it is, "
-        "or give the cleanup up with: onceward cancel --force",
-    )
 
 
 def _claimed(holder: RunRow) -> OncewardError:

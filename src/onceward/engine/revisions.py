@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onceward.engine.runtime import Runtime
-from onceward.engine.snapshots import Known
+from onceward.engine.snapshots import Known, LineSnapshot
 from onceward.engine.versions import version_of
 from onceward.errors import OncewardError, suggest
 from onceward.journal.gates import Gates, put_gate
@@ -125,3 +125,20 @@ def with_labels_checked(known: Known, asked: Revision) -> Known:
                 + suggest(label, labels),
             )
     return known
+
+
+def is_unwinding(run: RunRow, snapshot: LineSnapshot, asked: Revision) -> bool:
+    """Whether it was stopped and its cleanup is unfinished. That takes no revision but `keep`."""
+    own = (entry for entry in snapshot.entries if entry.part == run.id)
+    found = run.status in OPEN and (run.unwinding or any(x.kind == "cancelled" for x in own))
+    if found and (asked.arguments or asked.recheck or asked.redo or asked.budget):
+        raise refusal_while_cancelling(run)
+    return found
+
+
+def refusal_while_cancelling(run: RunRow) -> OncewardError:
+    return OncewardError(
+        "run.cancelling",
+        f"Run {run.id} was stopped, and its cleanup is unfinished. Resume it as it is, "
+        "or give the cleanup up with: onceward cancel --force",
+    )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from os.path import basename
 from typing import Any
 
+from onceward.engine import cancelling
 from onceward.engine.client import Client
 from onceward.engine.revisions import Revision
 from onceward.engine.runtime import RUNTIME
@@ -82,7 +83,7 @@ class ToolRuns:
 
     async def cancel(self, run: str) -> str:
         """Ask the line's newest run to stop, and give its id."""
-        await self._launcher.cancel((await self._head(run)).line, self.client.owner)
+        await cancelling.cancel(self._launcher, (await self._head(run)).line, self.client.owner)
         return await self.newest(run)
 
     async def newest(self, run: str) -> str:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from onceward.execution.context import AROUND_CALLS, CURRENT_CALL, Call, CallContext
 from onceward.execution.events import call_event, failure_note, record_event
+from onceward.execution.reuse_log import ReuseLog
 from onceward.execution.state import RunState
 from onceward.journal.entries import (
     MAX_VALUE_BYTES,
@@ -22,9 +23,7 @@ from onceward.journal.entries import (
     Marked,
     Note,
     Record,
-    Reused,
     Timer,
-    Upgrade,
 )
 from onceward.journal.rows import FORMAT
 from onceward.journal.runs import RunRow
@@ -63,12 +62,7 @@ class LiveExecution(Replayer):
         self._given_up: dict[str, tuple[ReplayedCall, int]] = {}
         """By branch: the last call that it stopped waiting for, and the releases until then."""
         self._committing: set[ReplayedCall] = set()
-        self._reused: list[int] = []
-        self._confirmed = False
-        """Whether a read among those has just run again, and come out the same."""
-        self._upgrades: list[Upgrade] = []
-        self._last_released = 0
-        """The position of the last of this run's own records that the body received."""
+        self._reuses = ReuseLog(state)
         state.on_rest, state.writer.on_commit = self.settled, self._release_committed
         if self.index.own_format != FORMAT:
             begin = Begin(FORMAT, self.run.created_at, self.version)
@@ -192,18 +186,7 @@ class LiveExecution(Replayer):
         self.schedule()
 
     def flush_reused(self) -> None:
-        """Journal which earlier records were released since the last time, and in what order."""
-        if self._upgrades:
-            self._writer.defer(Item("upgraded", dumps(self._upgrades)))
-            self._upgrades = []
-        if self._reused:
-            entry, self._reused = Reused(self._last_released, self._reused), []
-            confirmed, self._confirmed = self._confirmed, False
-            if confirmed or self.committed or self._committing:
-                # Without it, a recovery would read again, or release those results before these.
-                self.state.write_before_effects("reused", entry)
-            else:
-                self._writer.defer(Item("reused", dumps(entry)))
+        self._reuses.flush(bool(self.committed or self._committing))
 
     def close(self) -> None:
         self._writer.close()
@@ -247,23 +230,23 @@ class LiveExecution(Replayer):
 
     def replayed(self, call: ReplayedCall, record: IndexedRecord, first_use: bool) -> None:
         if record.run.format == 1 and record.basis is None and (upgrade := call.upgrade(record)):
-            self._upgrades.append(upgrade)
+            self._reuses.upgrades.append(upgrade)
             self._declare(call)
         if first_use:
-            self._reused.append(record.seq)
-            self._confirmed |= call.is_recheck
+            self._reuses.records.append(record.seq)
+            self._reuses.has_confirmed |= call.is_recheck
             if record.key != call.key:  # It was kept through an edit that has since been undone.
                 record.key = call.key
                 self._writer.prefix(Item("kept", dumps(Kept({record.seq: call.key}))))
             if record.usage:
                 self.state.saved += record.usage
         elif record.run.created_at == self.run.created_at:
-            self._last_released = record.seq
+            self._reuses.last_own = record.seq
         if self._observers:
             self.state.emit(record_event("reused", self.run.id, record, self.clock.now()))
 
     def released(self, seq: int) -> None:
-        self._last_released = seq
+        self._reuses.last_own = seq
 
     def expired(self, seq: int) -> None:
         self._writer.defer(Item("expired", dumps(Marked([seq]))))
@@ -279,7 +262,7 @@ class LiveExecution(Replayer):
         if not (self._follows or self._check_path()):
             return False  # Nothing is written, since other code may yet follow the run.
         # While only reads are being rechecked, one entry can list all that came out the same.
-        rechecking = self._confirmed and all(call.is_recheck for call in self.unstarted)
+        rechecking = self._reuses.has_confirmed and all(call.is_recheck for call in self.unstarted)
         if not rechecking or self.committed or self._committing or self._cancel_due:
             self.flush_reused()
         if self._cancel_due:
@@ -417,7 +400,7 @@ class LiveExecution(Replayer):
         self.state.performing -= 1
         if call.is_recheck and call.previous and _is_unchanged(record, call.previous):
             return self.confirm(call, call.previous)
-        if self._confirmed:
+        if self._reuses.has_confirmed:
             self.flush_reused()
         data = dumps(record)
         if len(data) > MAX_VALUE_BYTES:

@@ -104,6 +104,9 @@ class PostgresConnection(RemoteConnection):
         """In one statement, and so in one round trip."""
         if not 1 < len(writes) <= _MAX_JOINED:
             return await super().execute_all(writes)
+        writes = writes[
+            ::-1
+        ]  # The server runs them last to first, and locks must keep their order.
         joined = ", ".join([f"w{n} AS ({sql})" for n, (sql, _) in enumerate(writes)])
         await self.execute(f"WITH {joined} SELECT", [x for _, args in writes for x in args])
 
