@@ -96,6 +96,8 @@ def run(options, results, stack):
     before = psutil.cpu_times()
     for repeat in range(options.repeats):
         for job in options.jobs:
+            if repeat and job.workload == "conversation":
+                continue  # A size needs no median.
             n = max(1, round(WORKLOADS[job.workload].size * options.scale))
             python = sys.executable if job.subject == "onceward" else peers
             row, setting = job._asdict() | {"n": n}, (servers[job.sync], environments[job.sync])
