@@ -174,6 +174,21 @@ async def test_background_agents_spend_from_their_spawners_budget(engine, store_
         assert len(model.requests) == 12 and await engine.gates() == []
 
 
+async def test_a_resume_with_a_higher_budget_frees_the_agents_that_wait_for_it(engine):
+    model = costly()
+
+    @workflow
+    async def team(ctx) -> int:
+        handles = [await ctx.spawn(helper, f"part {n}") for n in range(4)]
+        return len([await handle.result() for handle in handles])
+
+    async with engine(model) as engine:
+        run = await engine.run(team(), budget=Budget(usd=0.02))
+        await engine.agents.settle()
+        run = await engine.resume(run, budget=Budget(usd=0.1))
+        assert (run.output, len(model.requests), await engine.gates()) == (4, 4, [])
+
+
 @tool(effect="read")
 def look() -> str:
     """Look once more."""

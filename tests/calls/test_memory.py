@@ -165,6 +165,13 @@ OUTSIDE_AND_READ = {
         "bump changed N",
         1,
     ),
+    "an attribute": (
+        "N = Notes([])\n@step\ndef name() -> None: N.title = 'a'",
+        "await name()",
+        "return N.title",
+        "name changed N.title",
+        "a",
+    ),
     "a class's": (
         "class Seen: ids = []\n@step\ndef see() -> None: Seen.ids.append(1)",
         "await see()",
@@ -175,7 +182,6 @@ OUTSIDE_AND_READ = {
 }
 HARMLESS = {
     "a global log": (SENT, "await send('a')", "await send('b')"),
-    "a log that the body adds to": (SENT, "SENT.append('x')\nawait send('a')", "await send('b')"),
     "a local of the same name": (
         "sent = []\n@step\ndef send() -> int: sent.append(1); return 1",
         "sent = await send()",
@@ -236,6 +242,11 @@ async def test_a_global_that_the_body_reads_lasts_only_in_its_process(case, thro
 async def test_a_call_that_changed_no_data_of_the_run_is_replayed(case, through_a_park):
     run = await through_a_park(*HARMLESS[case], fresh=True)
     assert (run.status, run.error) == ("completed", None)
+
+
+async def test_a_global_that_the_body_also_changes_is_missed_in_another_process(through_a_park):
+    run = await through_a_park(SENT, "SENT.clear()\nawait send('a')", "return SENT", fresh=True)
+    assert run.error.code == "step.changed_memory"
 
 
 async def test_a_run_that_is_never_replayed_sees_the_change(engine):

@@ -48,3 +48,32 @@ def test_a_terminal_is_shown_the_gates_and_asked(shell, parked):
 @pytest.mark.parametrize("line", ["", "abcd --all", "abcd --tool write", "--all --args {}"])
 def test_one_gate_and_many_do_not_mix(shell, line):
     assert shell.json("approve", *line.split(), status=2)["error"]["code"] == "cli.usage"
+
+
+SAGA = """
+@step
+def act(what: str):
+    note(what)
+    if what == "ship":
+        raise OSError("The warehouse is down.")
+
+@step
+def charge():
+    note("charge")
+
+@workflow
+async def main(ctx):
+    await charge()
+    try:
+        await act("ship")
+    finally:
+        await act("refund")
+"""
+
+
+def test_a_charge_that_was_refunded_is_shown_as_undone_and_not_reused_in_bulk(shell):
+    shell.write(SAGA)
+    run = shell.json("run", "flow.py", status=1)["id"]
+    assert "a later effect may have undone it" in shell("resume", run, status=3).stderr
+    assert "a later effect may have undone it" in shell("gates").stdout
+    assert "may have been undone" in shell("reuse", "--all").stdout

@@ -166,10 +166,16 @@ class Oracle:
         may_be_undone = self._first_handling < self._may_have_retried
         if caller.kind in EFFECTS and may_be_undone and not self._is_spared(execution):
             return True
+
+        def overwrites(run, other):
+            """The same tool ran for another item, in a run that had not come to this call."""
+            asked = self._first_asked.get((run, caller.text), math.inf)
+            return other.tool == caller.tool and asked > self._first_asked[run, other.text]
+
         return any(
             run > execution.run
             and (run, identity) != (self.run, caller.identity)
-            and (other.may_be_related_to(caller) or caller.handling)
+            and (other.may_be_related_to(caller) or caller.handling or overwrites(run, other))
             for (run, identity), other in self._live_effects.items()
         )
 

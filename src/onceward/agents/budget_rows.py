@@ -15,7 +15,7 @@ from msgspec.structs import astuple
 from onceward.journal.leases import is_available
 from onceward.journal.rows import RowData, pack, unpack
 from onceward.records import Budget, Usage
-from onceward.stores.protocol import Put, Query, Row, Store
+from onceward.stores.protocol import Put, Query, Row, Store, Wake, Write
 from onceward.values.keys import identifier
 
 BUDGET = "purse"
@@ -84,6 +84,14 @@ async def share_of(store: Store, scope: str, budget: str, line: str) -> ShareRow
 async def lines_drawing_on(store: Store, scope: str, id: str, budget: BudgetRow) -> list[str]:
     shares = await store.find(scope, Query(SHARE, state=id))
     return [*budget.shares, *(row.parent for row in shares)]
+
+
+async def restated(store: Store, scope: str, line: str, budget: Budget) -> list[Write]:
+    """The writes that tell the lines which draw on a run's budget that it has been set anew."""
+    if not (shared := await budget_of(store, scope, line)) or shared.base == budget:
+        return []
+    others = set(await lines_drawing_on(store, scope, line, shared)) - {line}
+    return [shared.changed(base=budget, limit=budget).put(line), *map(Wake, sorted(others))]
 
 
 async def is_held_elsewhere(store: Store, scope: str, budget: str, own: str) -> bool:

@@ -127,9 +127,11 @@ class EffectCall(Unrepeatable):
         return suspect and index.executions.is_unaccounted(intent) and not self.once_key
 
     def followed_a_failure(self, intent: IndexedIntent) -> bool:
-        """Whether it came after a failure and an effect, but in no `except` or `finally` block."""
+        """Whether it came after a failure and an effect, and is not known as a cleanup."""
         index = self.site.execution.index
-        if intent.run.format == 1 and intent.record and intent.key not in index.cleanups:
+        if intent.key in index.cleanups:
+            return False
+        if intent.run.format == 1 and intent.record:
             return index.format_1_failures.precede(intent.record)
         return intent.after_failure
 
@@ -273,6 +275,7 @@ class EffectCall(Unrepeatable):
     ) -> None:
         record = context.record
         record.intent = self.doubt.seq if self.doubt else 0
+        record.why = f"it did not run, since {decision.by} decided its gate: {decision.verdict}"
         if decision.verdict == "answer":
             record.value = decision.value
         elif decision.verdict == "reuse" and earlier and earlier.record:
@@ -321,7 +324,11 @@ class EffectCall(Unrepeatable):
 
     async def _announce(self, context: CallContext) -> None:
         """Journal what this effect is about to make stale."""
-        if overtaken := context.index.overtake(self.site.branch.path, self._restored):
+        index, path = context.index, self.site.branch.path
+        overtaken = index.overtake(path, self._restored)
+        if index.earlier and not self._restored:
+            overtaken += index.overwrite(path, self.name, self.site.execution.open_branches)
+        if overtaken:
             context.before_effects("void", Marked(overtaken))
         if self.is_cleanup:
             context.before_effects("cleanup", self.as_cleanup())
@@ -332,6 +339,7 @@ class EffectCall(Unrepeatable):
         self, context: CallContext, claim: Callable[[Intent], Sequence[Write]] | None
     ) -> None:
         record, branch = context.record, self.site.branch
+        is_troubled = branch.failures or self.cause  # A denial, for one, is no failure.
         intent = Intent(
             self.key,
             self.name,
@@ -348,7 +356,7 @@ class EffectCall(Unrepeatable):
             code=record.code,
             inputs=record.inputs,
             once_key=self.once_key,
-            after_failure=bool(branch.failures and branch.effects and not self.is_cleanup),
+            after_failure=bool(is_troubled and branch.effects and not self.is_cleanup),
         )
         data = dumps(intent)
         if len(data) > MAX_VALUE_BYTES:

@@ -75,14 +75,26 @@ def identify(step: Subject, classes: Sequence[Any], execution: Execution) -> Ide
         function = _function_of(step, contents, reached, execution, bool(both), data, variable)
         names = {f"self{x}" if x[0] == "." else x: digest(part)[:12] for x, part in contents.held}
         function = replace(function, id=digest(function)[:12], held=names)
-        only_its = reached.changes - execution.body.changes
-        filled = [place for place in both if {place[1], f".{place[1]}"} & only_its]
+        filled = both and _changed_for_the_body(both, reached, execution.body)
         reach = Reach(step.function, home, reached, filled)
         is_watched = filled or (is_the_runs and (contents.mutable or contents.variables))
         known = execution.functions[key] = function, reach if is_watched else None
     if is_plain:  # What any other holds may differ at its next call.
         execution.functions[step, *classes] = known
     return known[0], known[1] and known[1]._replace(function=step.function)
+
+
+def _changed_for_the_body(
+    shared: list[tuple[Any, str]], step: Fingerprint, body: Fingerprint
+) -> list[tuple[Any, str]]:
+    """The `shared` globals that the step's own code changes: all, if it changes an attribute.
+
+    What a helper of both changes, such as its cache, the body changes for itself.
+    """
+    changes = {name for own in step.functions - body.functions for name in own.changes}
+    if any(f".{name}" in changes for facts in body.functions for name in facts.attributes):
+        return shared
+    return [place for place in shared if place[1] in changes]
 
 
 def _function_of(

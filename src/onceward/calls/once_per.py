@@ -64,7 +64,7 @@ class KeyedCall:
         call, index = self._call, self._context.index
         executions = index.executions
         own = executions.by_idempotency_key.get(earlier.idempotency_key)
-        if own:
+        if own and own.last_taken:
             call.undone_by = call.undoing_of(own) if executions.is_open(own) else None
         elif earlier.record and index.cleanups:
             taken = index.sharing(earlier.record.token)

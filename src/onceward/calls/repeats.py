@@ -187,7 +187,9 @@ class Unrepeatable(Call):
         text = f"What differs: {', '.join(words)}." if words else "Nothing differs."
         if "arguments" in earlier.differs and earlier.arguments != self.arguments:
             text = f"{text[:-1]} ({changes(earlier.arguments, self.arguments)})."
-        elif self.why and "history" not in earlier.differs and not self.undone_by:
+        elif self.why not in ("", "its code changed") and not {"history", "undone"} & {
+            *earlier.differs
+        }:
             text = f"{text[:-1]} ({self.why})."
         return f"But {undoing(self.undone_by)}. {text}" if self.undone_by else text
 

@@ -202,6 +202,8 @@ class StepCall(EffectCall):
         finally:
             alone = releases == execution.releases and not self.is_from_elsewhere
             context.record.changed = reach.changes(before, alone)
+            # Only a replay tells whether the change is missed, and any wake must come out alike.
+            execution.can_stay_warm &= not context.record.changed
 
     async def _execute(self, context: CallContext) -> Any:
         step, attempt = self.step, 0

@@ -21,6 +21,7 @@ DIFFERENCES = {
     "data": "the data that its function holds",
     "code": "its code",
     "history": "what came before it",
+    "undone": "a later effect may have undone it",
 }
 
 

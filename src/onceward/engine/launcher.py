@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from onceward.agents.budget_rows import restated
 from onceward.agents.waiting import ChildRuns
 from onceward.engine.batches import check_batch
 from onceward.engine.decided_values import check_values
@@ -223,6 +224,8 @@ class Launcher:
                 writes.append(Append(line, opening))
             known = with_labels_checked(await snapshot.known_to(run), revision)
             writes += supersede(source, run, known.gates)
+            if revision.budget:
+                writes += await restated(self.store, self.scope, line, revision.budget)
             lease = await self.acquire(seen, run, lambda: [*writes, *run.put("arguments")])
             known.cancelling = stopped
             # Until this grant, a holder whose lease had expired could still append.

@@ -35,6 +35,11 @@ class ListedGates:
             )
         if not (gate.decision and gate.decision.verdict == "reuse" and gate.earlier):
             return
+        if "undone" in gate.earlier.differs:
+            raise OncewardError(
+                "gate.call_differs",
+                "The earlier call may have been undone since. Approve it, or reuse it by its id.",
+            )
         if not gate.unchanged:
             raise OncewardError(
                 "gate.call_differs",

@@ -54,6 +54,8 @@ class LiveExecution(Replayer):
         self.can_stay_warm = bool(self.index.last or self.gates.known)
         self.between_calls: Callable[[], None] | None = None
         """Called when calls are about to start and none is under way. It may `drain`."""
+        self._finishing: list[ReplayedCall] = []
+        """The effects that a cancel found under way. Cleanup that may undo them waits for them."""
         self._first_calls: list[ReplayedCall] = []
         self._live: dict[ReplayedCall, CallContext] = {}
         self.live_calls = self._live.keys()
@@ -131,6 +133,14 @@ class LiveExecution(Replayer):
                 if not self.gates.is_awaited(gate.id):  # Otherwise its call withdraws it.
                     self.state.store_gate(replace(gate, state="withdrawn"))
         super().cancel_body()
+        if self.has_effects_under_way:
+            self._finishing = [call for call, x in self._live.items() if x.protected]
+            grace = self.state.environment.timing.cancel_grace
+            self.host_loop.call_later(grace, self._stop_waiting_for_effects)
+
+    def _stop_waiting_for_effects(self) -> None:
+        self._finishing = []
+        self.schedule()
 
     def drain(self) -> None:
         """Start no more calls."""
@@ -278,6 +288,10 @@ class LiveExecution(Replayer):
             return True
         if self.between_calls and self.unstarted and not self.has_calls:
             self.between_calls()
+        if self._finishing and any(
+            x in self._live or x in self._committing for x in self._finishing
+        ):
+            return False
         if self.unstarted and not self._draining:
             calls, self.unstarted = self.unstarted, []
             if not self.recovered:

@@ -145,7 +145,7 @@ class Intent(Struct, omit_defaults=True):
     once_key: str = ""
     """A hash of its `once_per` key."""
     after_failure: bool = False
-    """Whether its branch had received a failure, and had earlier effects that it might undo."""
+    """Whether it followed a failure or an exception, and earlier effects that it might undo."""
 
 
 class IndexedIntent(Intent):

@@ -58,8 +58,13 @@ class Executions:
         if (same := self._by_key.get(intent.key)) and not self.is_unaccounted(same):
             self.account_for(same, intent.key)
 
-    def replace(self, seq: int, key: str, successor: Intent | None) -> None:
-        """A person has decided about the call at `key`, whose gate showed the execution `seq`."""
+    def replace(
+        self, seq: int, key: str, successor: Intent | None, is_replayed: bool = True
+    ) -> None:
+        """A person has decided about the call at `key`, whose gate showed the execution `seq`.
+
+        Until a denial `is_replayed`, an identical call elsewhere may still be that one repeated.
+        """
         if (intent := self.all.get(seq)) is None:
             return
         is_own = branch_of(intent.key) == branch_of(key)
@@ -69,8 +74,10 @@ class Executions:
         if is_own:
             self._successors[seq] = successor or self._successors.get(seq)
         # From another branch this holds once the run has ended, since the real repeat may follow.
-        if is_own or ended:
+        if (is_own or ended) and (is_replayed or spec_of(key) != intent.spec):
             self.account_for(intent, key)
+        elif is_own:
+            self._unaccounted[intent.name].pop(seq, None)
         if ended:
             self._displaced.pop(seq, None)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -88,6 +88,7 @@ class ReplayIndex:
         """The keys of those that ran because of a failure which this run would replay."""
         self._cleanup_starts: dict[str, list[int]] = {}
         """By key, each position at which one began. After a crash it begins again."""
+        self._overwritten: set[tuple[str, str]] = set()
         self._undone_elsewhere: dict[int, Cleanup] = {}
         self.used_gates: set[str] = set()
         """The gates whose decisions an earlier run has acted on."""
@@ -191,7 +192,7 @@ class ReplayIndex:
         if intent := record.as_execution(part):
             self.executions.add(intent)
         elif not record.intent or record.intent == record.replaces:
-            self.executions.replace(record.replaces, record.key, None)
+            self.executions.replace(record.replaces, record.key, None, is_replayed=False)
 
     def _add_remark(self, seq: int, kind: str, item: Any, begin: Begin, mine: bool) -> None:
         """An entry that says something about other entries."""
@@ -281,6 +282,8 @@ class ReplayIndex:
         record.taken = True
         if record.intent or record.kind == "agent":
             self.executions.close(record.intent or record.seq)
+        if record.replaces and record.error and not record.intent:
+            self.executions.replace(record.replaces, record.key, None)
         return self.own.pop(record.key, None) is None
 
     def generation(self, key: str) -> int:
@@ -315,7 +318,10 @@ class ReplayIndex:
     def _cleanup_after(self, record: IndexedRecord) -> Cleanup | None:
         path, (at, within) = branch_of(record.key), self._last_cleanups
         related = [within.get(path), *map(at.get, lineage(path))]
-        later = (x for x in related if x and x.before > record.seq)
+        intent = self.executions.all.get(record.intent)
+        # An effect that its branch stopped waiting for may have been recorded after its cleanup.
+        began = intent.seq if intent and intent.run is record.run else record.seq
+        later = (x for x in related if x and x.before > began)
         return next(later, self._undone_elsewhere.get(record.seq))
 
     @cached_property
@@ -355,6 +361,24 @@ class ReplayIndex:
         for record in fresh.values():
             record.void = True
         return [*fresh]
+
+    def overwrite(self, path: str, tool: str, open_branches: Container[str]) -> list[int]:
+        """Void a tool's unused effects in the branches that the forks around `path` now lack.
+
+        An item that has changed has another branch, and its effect may overwrite the old item's.
+        """
+        found: list[IndexedRecord] = []
+        for outer in lineage(path):
+            if outer != path and (outer, tool) not in self._overwritten and outer in self._tree:
+                self._overwritten.add((outer, tool))
+                below = [x for x in self._tree[outer][1] if x not in open_branches]
+                for node in below:  # It grows.
+                    records, children = self._tree.get(node, ((), ()))
+                    found += (x for x in records if x.name == tool and not (x.taken or x.void))
+                    below += children
+        for record in found:
+            record.void = True
+        return sorted(record.seq for record in found)
 
     @cached_property
     def _after_a_cleanup(self) -> list[IndexedRecord]:

@@ -6,7 +6,7 @@ unless it still has the very object, or the object belongs to the world outside 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -50,6 +50,10 @@ class Reach(NamedTuple):
             found.add("()", type(value).__name__, value, value)
         return found
 
+    def shared_holders(self) -> Iterator[Any]:
+        for holder, name in self.shared:
+            yield from (holder, (holder if isinstance(holder, dict) else vars(holder)).get(name))
+
     def snapshots(self) -> Snapshots:
         return {key: (x, Snapshot(x.value, self.home)) for key, x in self.variables().items()}
 
@@ -86,7 +90,7 @@ class Memory:
             variable = variable or variables.get((change.owner, ""))
             if not variable or has_token(change.holder, variable.holder, variable.value):
                 continue  # The function no longer has it, or has the very object that it changed.
-            is_shared = any(variable.holder is holder for holder, _ in reach.shared)
+            is_shared = any(variable.holder is x for x in reach.shared_holders())
             if is_shared or not any(map(self._is_outside, (variable.holder, variable.value))):
                 raise _missed(call, change)
 

@@ -68,6 +68,7 @@ class Fingerprint:
         self._body = [] if into_steps else list(roots)
         self.changes: set[str] = set()
         """The variables and attributes that its functions assign to or change in place."""
+        self.functions: set[FunctionFacts] = set()
         self.may_handle_errors = False
         """Whether its functions may have a `try` or an `async with`."""
         self.steps: set[str] = set()
@@ -168,6 +169,7 @@ class Fingerprint:
         self._documented |= facts.documented
         self._hashes.add(facts.hash)
         self.changes |= facts.changes
+        self.functions.add(facts_of(code))
         self.may_handle_errors |= facts.may_handle_errors or bool(facts.imports)
         self.steps |= facts.nested
         for name in sorted(facts.globals):

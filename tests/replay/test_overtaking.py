@@ -1,0 +1,110 @@
+"""A recorded effect does not stand for its call once something else may have replaced its work."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from onceward import Denied, step, workflow
+from tests.support.world import until
+
+
+@pytest.fixture
+def slow_charge(log):
+    @step
+    async def charge() -> None:
+        log.append("charging")
+        await until(lambda: "let it finish" in log)
+        log.append("charged")
+
+    return charge
+
+
+async def test_a_cancelled_runs_refund_waits_for_the_charge(engine, log, send, slow_charge):
+    @workflow
+    async def order(ctx) -> None:
+        try:
+            await slow_charge()
+        finally:
+            await send("refund")
+
+    running = asyncio.create_task(engine.run(order()))
+    await until(lambda: log)
+    [run] = await engine.runs()
+    cancelling = asyncio.create_task(engine.cancel(run))
+    await asyncio.sleep(0.2)
+    log.append("let it finish")
+    await asyncio.gather(running, cancelling)
+    assert log == ["charging", "let it finish", "charged", "refund"]
+    [gate] = (await engine.resume(run)).gates
+    assert (gate.tool, gate.earlier.differs) == ("charge", ["undone"])
+
+
+async def test_a_charge_that_ends_after_its_refund_counts_as_undone(engine, log, send, slow_charge):
+    @step(effect="read")
+    async def check_stock() -> None:
+        await until(lambda: log)
+        if "refund" not in log:
+            raise OSError("The warehouse is down.")
+
+    @workflow
+    async def order(ctx) -> None:
+        try:
+            await asyncio.gather(slow_charge(), check_stock())
+        except OSError:
+            await send("refund")
+            await send("let it finish")
+            raise
+
+    run = await engine.run(order())
+    assert log[-1] == "charged"
+    [gate] = (await engine.resume(run)).gates
+    assert (gate.tool, gate.earlier.differs) == ("charge", ["undone"])
+
+
+async def test_a_refund_after_a_denial_is_shown_before_the_order_ships(engine, log, send):
+    @step(approval=True)
+    async def ship() -> None:
+        log.append("ship")
+
+    @workflow
+    async def order(ctx) -> None:
+        await send("charge")
+        try:
+            await ship()
+        except Denied:
+            await send("refund")
+
+    run = await engine.run(order())
+    await engine.deny(run.gates[0])
+    run = await engine.resume(await engine.recover(run))
+    assert (run.status, log) == ("completed", ["charge", "refund"])
+    [gate] = (await engine.resume(run, redo="ship")).gates
+    assert (gate.kind, gate.earlier.arguments) == ("repeat", {"text": "refund"})
+
+
+async def test_an_item_that_changes_and_changes_back_is_written_again(engine, log):
+    @step(effect="idempotent")
+    async def upsert(name: str, text: str) -> None:
+        log.append(f"{name}={text}")
+
+    @workflow
+    async def sync(ctx, text: str) -> None:
+        await ctx.map(lambda item: upsert(*item), [("a", "same"), ("b", text)])
+
+    run = await engine.run(sync("v1"))
+    for text in ("v2", "v1", "v1"):
+        run = await engine.resume(run, args={"text": text})
+    assert log == ["a=same", "b=v1", "b=v2", "b=v1"]
+
+
+async def test_a_denied_repeat_does_not_let_the_same_call_run_elsewhere(engine, log, send):
+    @workflow
+    async def flow(ctx, moved: bool) -> None:
+        with contextlib.suppress(Denied):
+            await (ctx.map(send, ["hello"]) if moved else send("hello"))
+
+    run = await engine.resume(await engine.run(flow(False)), redo="send")
+    await engine.deny(run.gates[0])
+    run = await engine.resume(await engine.recover(run), args={"moved": True})
+    assert ([gate.kind for gate in run.gates], log) == (["repeat"], ["hello"])
