@@ -47,7 +47,7 @@ class Supervisor:
         """Whether the run has parked and stays in memory. Nothing may disturb it from then on."""
         self._stopping: tuple[Status, Failure] | None = None
         self._leave_at = self._cleanup_ends = math.inf
-        self._handing_back = False
+        self._handing_back, self._looked_at = False, -math.inf
         self.restart: Restart | None = None
         """Set if the body asked to restart. The lease is then still held."""
         self._outlives_lease_at = self._loop.time() + self._timing.lease
@@ -61,6 +61,9 @@ class Supervisor:
             self._state.fault(LeaseLost(self._lease.line))
         elif lease.signals != self._state.signals_seen:
             self._stale = True
+        elif self._loop.time() < self._looked_at + PROGRESS_SECONDS:
+            return  # Any other run's wake-up brings every lease here.
+        self._looked_at = self._loop.time()
         self._state.attention.set()
 
     def _is_ours(self, lease: Lease) -> bool:
