@@ -101,3 +101,31 @@ def test_a_worker_outlives_an_endless_regular_expression_and_obeys_sigterm(shell
     assert worker.wait(60) == 0
     error = shell.json("show", run["id"])["error"]
     assert error["code"] == "workflow.never_yields" and "re.match" in error["traceback"]
+
+
+FORKS = """
+import multiprocessing
+
+def linger(started):
+    started.set()
+    time.sleep(60)
+
+@step
+def stop_a_child() -> int:
+    forking = multiprocessing.get_context("fork")
+    child = forking.Process(target=linger, args=[started := forking.Event()])
+    child.start()
+    started.wait()
+    child.terminate()
+    child.join(20)
+    return child.exitcode
+
+@workflow
+async def main(ctx) -> int:
+    return await stop_a_child()
+"""
+
+
+def test_a_child_that_a_step_forks_can_be_terminated(shell):
+    shell.write(FORKS)
+    assert shell.json("run", "flow.py")["output"] == -signal.SIGTERM

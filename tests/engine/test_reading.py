@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from onceward import Engine, OncewardError, tool, workflow
+from onceward import Engine, OncewardError, step, tool, workflow
 from onceward.engine import feeds, reading
 from onceward.engine.reports import position
 from onceward.journal import entries
 from onceward.testing import ScriptedModel, call, prompt_of, results_of
+from tests.support.fleet import until_status
 from tests.support.world import World, until
 
 READ = SimpleNamespace(entries=0)
@@ -230,3 +231,28 @@ async def test_a_cancelled_read_leaves_the_story_whole(world, monkeypatch):
                 await asyncio.sleep(0)
             task.cancel()
         assert await in_pages(engine, run, 40) == (await engine.report(run)).events
+
+
+async def test_a_run_that_ends_between_two_reads_is_not_said_to_have_lost_its_owner(memory):
+    may_end = asyncio.Event()
+
+    @step(effect="read")
+    async def wait() -> None:
+        await may_end.wait()
+
+    @workflow
+    async def waiting(ctx) -> None:
+        await wait()
+
+    owner, reader = await memory.engine(), await memory.engine()
+    run = await owner.start(waiting())
+    running, leases = asyncio.create_task(owner.recover(run)), reader.store.leases
+    await until_status(reader, run, "running")
+
+    async def after_the_ending(lines):
+        may_end.set()
+        await running
+        return await leases(lines)
+
+    reader.store.leases = after_the_ending
+    assert (await reader.get(run)).waiting == ""

@@ -128,6 +128,8 @@ class CommandContext:
 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, handle)
+        if hasattr(os, "register_at_fork"):  # A step's child must die when it is terminated.
+            os.register_at_fork(after_in_child=_restore_signals)
         try:
             with preempting():
                 return await task
@@ -144,6 +146,11 @@ class CommandContext:
             self.on_interrupt()
             sys.stdout.flush()
         os._exit(128 + self._signal if self._signal else INTERRUPTED)
+
+
+def _restore_signals() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _import_engine() -> None:

@@ -66,12 +66,11 @@ class Children:
             while wait and (tasks := [t for (*_, slot), t in self.following.items() if not slot]):
                 await asyncio.wait(tasks)
         finally:
-            held = {(lease.scope, lease.line, None) for lease in runtime.tasks.values()}
-            if lines := sorted(line for _, line, _ in held & self.following.keys()):
+            if lines := sorted(line for _, line, slot in self.following if not slot):
                 log.warning(
                     "The engine is closing while spawned agents work. They are queued for a "
                     "worker, or can be resumed: %s",
-                    clamp(", ".join(lines), 500),
+                    ", ".join(map(clamp, lines[:20])) + ", ..." * (len(lines) > 20),
                 )
 
     async def retry(self, scope: str, line: str) -> None:

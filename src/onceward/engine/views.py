@@ -50,7 +50,9 @@ async def views(
         ):
             with contextlib.suppress(ValueError, OncewardError):
                 output = typed.output_of(run.output)
-        waiting = waits.get(run.id, run.waiting)
+        waiting, lease = waits.get(run.id, run.waiting), leases.get(run.line)
+        if run.status == "parked" and lease and not is_available(lease):  # It is being taken.
+            waiting = "waiting for a worker to take it"
         found.append(replace(bare_view(run), output=output, gates=gates, waiting=waiting))
     return found
 
@@ -108,9 +110,10 @@ async def _awaited_gates(store: Store, scope: str, run: RunRow) -> list[Gate]:
 
 
 def _needs_worker(run: RunRow, lease: Lease | None) -> bool:
-    if run.status == "running":
-        return lease is not None and is_available(lease)
+    """The lease was read after the row, so it may show that the run has moved on."""
     due = lease is not None and lease.due_in is not None and lease.due_in <= 0
+    if run.status == "running" and lease:
+        return is_available(lease) if lease.holder else due and lease.epoch != run.epoch
     return run.status == "queued" or (run.status == "parked" and due)
 
 

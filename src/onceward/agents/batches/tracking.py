@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from onceward.stores.protocol import Batch, Store, Write
 
 Access = Callable[[Callable[[Store, str], Awaitable[Any]]], Awaitable[Any]]
 """Awaits a function of a store and a scope."""
+log = logging.getLogger("onceward")
 ARRIVAL_SECONDS = 2.0
 
 
@@ -40,6 +42,7 @@ class Tracker:
             await self.change(id=await self._api.submit(self.row.name, lines), state="sent")
         except NotSubmitted as refusal:
             error = refusal.error
+            log.warning("A batch for %s could not be sent: %s", self.row.model, error.message)
             await self.fail(error, too_large=error.code == "model.context_overflow")
         except ModelError as error:
             await self.change(problem=error.message)

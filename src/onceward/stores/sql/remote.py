@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import time
 from abc import abstractmethod
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NoReturn
 
+from onceward.clock import loop_timeout
 from onceward.errors import OncewardError
 from onceward.stores.errors import store_error
 from onceward.stores.protocol import Unavailable
@@ -119,7 +120,7 @@ class RemoteStore(SqlStore):
         """Run `operation`, then keep the connection for the next one, or drop it if that failed."""
         level = self._level if time.monotonic() < self._level_until else 0
         try:
-            async with asyncio.timeout(ANSWER_SECONDS[level] if limited else None):
+            async with loop_timeout(ANSWER_SECONDS[level]) if limited else nullcontext():
                 result = await operation(db)
         except BaseException as error:
             if isinstance(error, TimeoutError):
