@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from onceward import step, workflow
-from onceward.engine import runtime
+from onceward.engine import executing
 from onceward.engine.isolation import TURN
 from onceward.engine.presence import FLEET
 from onceward.stores.protocol import Acquire
@@ -99,7 +99,7 @@ class Fleet:
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(runtime, "SUSPECT_PAUSE", 0.01)
+    monkeypatch.setattr(executing, "SUSPECT_PAUSE", 0.01)
     monkeypatch.setattr("onceward.engine.worker.POLL_SECONDS", 0.01)
 
 

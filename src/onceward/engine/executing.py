@@ -37,6 +37,7 @@ from onceward.values.stored_errors import failure_of
 from onceward.workflows.programs import Program
 
 SUSPECT_PAUSE = 1.0
+PARKING_SECONDS = 0.1
 
 
 def launch(
@@ -71,6 +72,8 @@ class _Grant:
         if by_worker and (pause := runtime.loopers.pause(lease.scope, run.workflow)):
             await runtime.put_off(lease, run, pause, LOOPED)
             return run
+        if parking := runtime.executions.get(run.parked_by):  # It is about to become warm.
+            await asyncio.wait([parking], timeout=PARKING_SECONDS)
         if known:  # It may hold decisions that came with the grant, and that nothing else tells of.
             runtime.warm.drop(lease.scope, lease.line)
         done: Supervisor | RunRow
@@ -176,6 +179,7 @@ class _Grant:
         supervisor = Supervisor(execution, cancelling=cancelling, attended=not self._claimed)
         runtime.heartbeat.hold(lease, supervisor.observe)
         runtime.supervisors[task] = supervisor
+        runtime.executions[execution.state.execution_id] = task
         if runtime.closing or task in runtime.leaving:
             execution.halted = True
             supervisor.hand_back(0)
@@ -186,6 +190,7 @@ class _Grant:
             if supervisor.run.status != "failed":  # If it is, the watchdog took the lease away.
                 raise
         finally:
+            del runtime.executions[execution.state.execution_id]
             if supervisor.is_warm:
                 runtime.warm.keep(execution, launch)
         return supervisor

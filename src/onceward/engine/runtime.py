@@ -104,6 +104,8 @@ class Runtime:
         self.is_open = False
         self.closing = False
         self.supervisors: dict[asyncio.Task[Any], Supervisor] = {}
+        self.executions: dict[str, asyncio.Task[Any]] = {}
+        """The same tasks, by the ids of their executions."""
         self.leaving: set[asyncio.Task[Any]] = set()
         """The runs that are to be handed back."""
         self.suspect: asyncio.Task[Any] | None = None

@@ -315,6 +315,8 @@ class Supervisor:
         def done(_: Item, conflict: Conflict | None) -> None:
             outcome.append(conflict)
             if last and not conflict:
+                if isinstance(state.failure, LeaseLost):  # It moved on only after this write.
+                    state.failure = None
                 self.is_warm = parks and not self._stopping and self.execution.stay_warm()
                 if not self.is_warm:
                     self.execution.close()
