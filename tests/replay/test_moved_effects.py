@@ -43,6 +43,30 @@ async def test_a_job_that_is_moved_and_reworded_waits_at_a_gate(engine, jobs, lo
     assert (shown(run)["Dear Ada,"], log) == ("Dear Ada", ["Dear Ada"])
 
 
+@pytest.mark.parametrize(
+    ("old", "inserted", "reworded"),
+    [
+        ("Ship order 1", "Ship order 12", "Ship order 1 today"),
+        ("Ship order 1", "Ship order 1 to the depot, then call them", "Ship order 1 now"),
+        ("Hi Ada, it is ready", "His radar, in its tidy case, is here already", "Ada, it is done"),
+        ("订单已发货", "请先付款", "您的订单已经发货"),
+    ],
+)
+async def test_a_call_put_before_a_reworded_one_does_not_take_its_gate(
+    engine, send, log, old, inserted, reworded
+):
+    @workflow
+    async def in_turn(ctx, texts: list[str]) -> None:
+        for text in texts:
+            await send(text)
+
+    run = await engine.run(in_turn([old]))
+    run = await engine.resume(run, args={"texts": [inserted, reworded]})
+    await engine.approve(run.gates[0])
+    run = await engine.resume(run)
+    assert (shown(run), log) == ({reworded: old}, [old, inserted])
+
+
 async def test_an_effect_that_another_item_now_makes_waits_at_a_gate(engine, items, log):
     run = await engine.run(items({"x": "a"}))
     run = await engine.resume(run, args={"texts": {"x": "b", "y": "a"}})

@@ -32,8 +32,10 @@ class Caller:
     """Named branches are strings. One that only has a position is an object equal to no other."""
     after: frozenset = frozenset()
     """The effects that truly precede it."""
+    keyed: frozenset = frozenset()
+    """The `once_per` calls before it. Several may have got the same effect's result."""
     spared: frozenset = frozenset()
-    """Those of them that an earlier fork made for the other items of its own fork."""
+    """The effects that an earlier fork made for the other items of its own fork."""
     seen: frozenset | None = None
     """The answers before it, and the reads that count for it. None if the order leaves doubt."""
     tool: str = ""
@@ -67,6 +69,10 @@ class Caller:
     def undoes(self):
         """The effects that it may undo."""
         return self.after - self.spared if self.cleanup and self.kind in EFFECTS else frozenset()
+
+    @property
+    def past(self):
+        return self.seen, self.after, self.keyed
 
     @property
     def request(self):

@@ -26,6 +26,7 @@ class Strand:
     path: str = ""
     branch: tuple = ()
     after: frozenset = frozenset()
+    keyed: frozenset = frozenset()
     spared: frozenset = frozenset()
     value: str = ""
     reads: frozenset = frozenset()
@@ -68,6 +69,7 @@ class Interpreter:
             "identity": identity,
             "branch": strand.branch,
             "after": strand.after,
+            "keyed": strand.keyed,
             "spared": strand.spared,
             "seen": strand.reads | strand.answers if strand.exact else None,
             "flaky": node.flaky,
@@ -92,6 +94,7 @@ class Interpreter:
                 strand.exact &= caller.kind == "model"
             if not execution.failed:
                 strand.after |= {stamp} if caller.kind in EFFECTS else set()
+                strand.keyed |= {caller.identity} if caller.kind == "keyed" else set()
                 strand.reads |= {stamp} if caller.kind == "read" else set()
                 strand.answers |= {stamp} if caller.kind == "ask" else set()
 
@@ -258,6 +261,7 @@ class Interpreter:
         finally:
             for child in children:
                 strand.after |= child.after
+                strand.keyed |= child.keyed
                 strand.reads |= child.reads
                 strand.answers |= child.answers
                 strand.exact &= child.exact

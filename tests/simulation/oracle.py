@@ -154,7 +154,7 @@ class Oracle:
             before = other.caller
             alike = caller.seen is not None and before.seen in (None, caller.seen)
             if before.request == caller.request and (by_request or alike):
-                if not by_request and (before.seen, before.after) != (caller.seen, caller.after):
+                if not by_request and before.past != caller.past:
                     return None
                 good = other.stamp in self.recorded and not other.failed
                 fresh = not self._outdated(caller, other) and before.items == caller.items

@@ -38,6 +38,11 @@ def test_a_seed_that_has_shown_a_fault_breaks_no_rule(seed):
     assert simulate(seed)["needless gate"] == 0
 
 
+@pytest.mark.parametrize("seed", [1719, 12843, 15179])
+def test_a_warm_seed_that_has_shown_a_fault_breaks_no_rule(seed):
+    assert simulate(seed, warm=True)["needless gate"] == 0
+
+
 def test_no_seed_breaks_a_rule_in_stages_over_the_same_items():
     assert sum((simulate(seed, STAGED) for seed in range(20)), Counter())["needless gate"] == 0
 

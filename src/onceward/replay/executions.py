@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections import OrderedDict, defaultdict
+import re
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,8 +12,19 @@ from onceward.journal.entries import IndexedIntent, Intent
 from onceward.jsontext import dumps
 from onceward.replay.branches import branch_of, spec_of
 
-_COMPARED_CHARACTERS = 1000
+_COMPARED_BYTES = 4000
+_WORD = re.compile(r"[a-zA-Z0-9]+|\w")
+"""Other scripts go letter by letter, since some have no spaces."""
 Concerns = Callable[[IndexedIntent], bool]
+
+
+def _likeness(old: Any, new: Any) -> tuple[int, int]:
+    """Greater when `new` keeps more words of `old`, and then when it adds fewer."""
+    before, after = (
+        Counter(_WORD.findall(dumps(data)[:_COMPARED_BYTES].decode(errors="ignore")))
+        for data in (old, new)
+    )
+    return (before & after).total(), -(after - before).total()
 
 
 class Executions:
@@ -139,20 +151,11 @@ class Executions:
 
         That one may have been a new call, inserted before the reworded form of `intent`.
         """
-        from difflib import SequenceMatcher
-
         successor = self._successors[intent.seq]
-        old, ours, theirs = (
-            dumps(data)[:_COMPARED_CHARACTERS]
-            for data in (intent.arguments, arguments, successor and successor.arguments)
+        return successor is None or (
+            _likeness(intent.arguments, arguments)
+            > _likeness(intent.arguments, successor.arguments)
         )
-        kept = [
-            sum(
-                block.size for block in SequenceMatcher(None, old, new, False).get_matching_blocks()
-            )
-            for new in (ours, theirs)
-        ]
-        return successor is None or kept[0] > kept[1]
 
     def stray(self, tools: Iterable[str], concerns: Concerns) -> IndexedIntent | None:
         """An execution of one of `tools`, in any branch, that nothing accounts for."""
