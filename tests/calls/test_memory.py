@@ -157,6 +157,21 @@ MADE_BY_THE_RUN = {
 OUTSIDE_AND_READ = {
     "a list": (SENT, "await send('a')", "return SENT", "send changed SENT", ["a"]),
     "by a helper": (f"{SENT}\ndef n(): return len(SENT)", "await send('a')", "return n()", "", 1),
+    "by another step": (
+        f"{SENT}\n@step\ndef report() -> int: return len(SENT)",
+        "await send('a')",
+        "return await report()",
+        "send changed SENT",
+        1,
+    ),
+    "a token, by another step": (
+        "TOKEN = ''\n@step\ndef log_in() -> None:\n    global TOKEN\n    TOKEN = 't'\n"
+        "@step\ndef post() -> str: return TOKEN",
+        "await log_in()",
+        "return await post()",
+        "log_in changed TOKEN",
+        "t",
+    ),
     "a key": (STATE, "await call()", "return STATE['calls']", "call changed STATE", 1),
     "a global": (
         "N = 0\n@step\ndef bump() -> None:\n    global N\n    N += 1",
@@ -182,6 +197,11 @@ OUTSIDE_AND_READ = {
 }
 HARMLESS = {
     "a global log": (SENT, "await send('a')", "await send('b')"),
+    "a log of two steps": (
+        f"{SENT}\n@step\ndef post() -> None: SENT.append(1)",
+        "await send('a')",
+        "await post()",
+    ),
     "a local of the same name": (
         "sent = []\n@step\ndef send() -> int: sent.append(1); return 1",
         "sent = await send()",
@@ -231,7 +251,7 @@ async def test_a_run_stops_before_it_misses_a_change_to_what_it_made(case, throu
 
 
 @pytest.mark.parametrize("case", OUTSIDE_AND_READ)
-async def test_a_global_that_the_body_reads_lasts_only_in_its_process(case, through_a_park):
+async def test_a_global_that_other_code_reads_lasts_only_in_its_process(case, through_a_park):
     *parts, named, output = OUTSIDE_AND_READ[case]
     assert (await through_a_park(*parts, fresh=False)).output == output
     run = await through_a_park(*parts, fresh=True)

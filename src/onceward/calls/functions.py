@@ -76,6 +76,7 @@ def identify(step: Subject, classes: Sequence[Any], execution: Execution) -> Ide
         names = {f"self{x}" if x[0] == "." else x: digest(part)[:12] for x, part in contents.held}
         function = replace(function, id=digest(function)[:12], held=names)
         filled = both and _changed_for_the_body(both, reached, execution.body)
+        filled += _changed_for_other_steps(reached, execution.body)
         reach = Reach(step.function, home, reached, filled)
         is_watched = filled or (is_the_runs and (contents.mutable or contents.variables))
         known = execution.functions[key] = function, reach if is_watched else None
@@ -95,6 +96,14 @@ def _changed_for_the_body(
     if any(f".{name}" in changes for facts in body.functions for name in facts.attributes):
         return shared
     return [place for place in shared if place[1] in changes]
+
+
+def _changed_for_other_steps(step: Fingerprint, body: Fingerprint) -> list[tuple[Any, str]]:
+    """The globals that the step changes, and that the code of another step only reads."""
+    changed = [place for place in step.mutables.values() if place[1] in step.changes]
+    others = body.with_steps().functions - step.functions - body.functions if changed else ()
+    read = {name for facts in others for name in facts.globals - facts.changes}
+    return [place for place in changed if place[1] in read]
 
 
 def _function_of(

@@ -34,7 +34,7 @@ class Reach(NamedTuple):
     home: str
     code: Fingerprint
     shared: list[tuple[Any, str]]
-    """The globals that it changes and the body reads, each after its namespace or class."""
+    """The globals that it changes and other code reads, each after its namespace or class."""
     passed: Sequence[Any] = ()
     """Objects that it gets as they are and not as copies, such as a library's `deps`."""
 

@@ -112,6 +112,10 @@ class Fingerprint:
         variables += [value for cell in cells for value in cell_contents(cell)]
         return [*self._body, *variables, *self.values]
 
+    def with_steps(self) -> Fingerprint:
+        """For a workflow's body: the same, with the code of its steps."""
+        return fingerprint_of(self._body, self._loaded_at)
+
     def _is_new(self, key: Any) -> bool:
         return not (key in self._seen or self._seen.add(key))  # type: ignore[func-returns-value]
 
