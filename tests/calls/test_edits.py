@@ -272,3 +272,16 @@ async def test_an_edit_of_once_per_repeats_nothing(body, gates, load, engine):
     run = await engine.resume(run)
     assert [gate.kind for gate in run.gates] == gates
     assert "result" not in [event.type for event in (await engine.report(run)).events]
+
+
+@pytest.mark.parametrize("marker", ["Depends", "onceward.Depends"])
+async def test_an_edit_to_a_provider_makes_no_step_stale(marker, load, engine):
+    def app(timeout):
+        top = f"import onceward\nfrom onceward import Depends\ndef client(): return {timeout}"
+        flow = FLOW.format(body="return str(timeout)")
+        return HEAD + top + flow.replace("def price()", f"def price(timeout={marker}(client))")
+
+    run = await engine.run(load(app=app(10))())
+    assert run.output == "10"
+    load(app=app(30))
+    assert (await engine.resume(run, dry_run=True)).live == []

@@ -28,7 +28,7 @@ class FunctionFacts:
         steps = [step for inner in codes for step in dis.get_instructions(inner)]
         self.globals = {x.argval for x in steps if x.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
         defaults = [x for n in nodes for x in (*n.args.defaults, *n.args.kw_defaults) if x]
-        variables, mentioned = names_in([x for x in defaults if _last_name(x) != "Depends"])
+        variables, mentioned = names_in([x for x in defaults if not _is_dependency(x)])
         self.globals |= variables - set(code.co_freevars)
         # Text counts too, for getattr(config, "RATE").
         texts = {x.argval for x in steps if isinstance(x.argval, str) and x.argval.isidentifier()}
@@ -63,6 +63,10 @@ def documented_in(nodes: list[ast.AST]) -> set[str]:
             case ast.Call(function, [value]) if _last_name(function) == "getdoc":
                 found.add(_last_name(value))
     return found
+
+
+def _is_dependency(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and _last_name(node.func) == "Depends"
 
 
 def _last_name(node: ast.AST) -> str:
