@@ -7,7 +7,6 @@ any text that another record holds. So a task outside a session stores nothing t
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -18,8 +17,8 @@ from onceward.agents.paging import clip, name_of
 from onceward.agents.tools import result_of
 from onceward.journal.entries import Record, read
 from onceward.journal.gates import GATE, Gates
-from onceward.jsontext import loads
 from onceward.models.protocol import Media, Message, Part, Reply, Text, ToolCall, ToolResult
+from onceward.models.wire import arguments_object
 from onceward.stores.protocol import Entry, Query, Store
 from onceward.values.keys import digest
 
@@ -160,7 +159,5 @@ def _open_calls(messages: Sequence[Message]) -> list[ToolCall]:
 
 
 def _asked_for(call: ToolCall, record: Record) -> bool:
-    with suppress(ValueError, RecursionError):
-        asked = loads(call.arguments.encode("utf-8", "surrogatepass"), dict[str, Any])
-        return all(record.arguments.get(name) == value for name, value in asked.items())
-    return False
+    asked = arguments_object(call.arguments)
+    return asked is not None and all(record.arguments.get(name) == x for name, x in asked.items())

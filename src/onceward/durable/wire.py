@@ -7,6 +7,7 @@ import re
 from functools import cached_property
 from typing import Any
 
+from onceward.agents.messages import BYTES_PER_TOKEN
 from onceward.jsontext import dumps, loads
 from onceward.models.anthropic_reader import MessagesReader
 from onceward.models.failures import Refused
@@ -17,7 +18,6 @@ from onceward.models.reader import Reader
 from onceward.records import Usage
 from onceward.values.keys import digest
 
-BYTES_PER_TOKEN = 4
 # By the end of the path: the protocol, the field that holds the input, and the reply's reader.
 _ROUTES: dict[str, tuple[str, str, type[Reader] | None]] = {
     "/chat/completions": ("openai-chat", "messages", ChatReader),

@@ -78,6 +78,8 @@ async def cancel(launcher: Launcher, line: str, by: str, force: bool = False) ->
 
 
 async def _owes_cleanup(launcher: Launcher, run: RunRow) -> bool:
+    if run.unwinding:
+        return True
     snapshot = await snapshot_of(launcher.store, launcher.scope, run.line)
     if is_unwinding(run, snapshot, Revision()):
         return True

@@ -121,7 +121,7 @@ class _Grant:
             await self._give_up(run, error)
             raise
         if not known.index.last and not known.gates.known:
-            note_version(run, self._program)
+            note_version(run, self._program, version)
         state = RunState(self._environment(), lease, run, known.index, known.gates)
         execution = LiveExecution(state, workload)
         execution.can_stay_warm &= runtime.warm.limit > 0

@@ -28,7 +28,7 @@ from onceward.engine.revisions import (
 )
 from onceward.engine.runtime import Runtime, why_not_taken
 from onceward.engine.snapshots import Known, LineSnapshot, snapshot_of
-from onceward.engine.versions import note_version
+from onceward.engine.versions import note_version, version_of
 from onceward.errors import OncewardError, clamp
 from onceward.execution.format1_cleanups import Format1Cleanups, began_in_format_1
 from onceward.execution.keeping import Keeping
@@ -130,7 +130,7 @@ class Launcher:
         run.rev += 1
 
     async def begin(self, run: RunRow, program: Program[Any]) -> asyncio.Task[RunRow]:
-        note_version(run, program)
+        note_version(run, program, version_of(program))
         lease = await self.acquire(None, run, lambda: run.put("arguments"))
         return launch(self.runtime, lease, run, program, known=Known(ReplayIndex(run), Gates()))
 

@@ -23,8 +23,8 @@ def version_of(program: Program[Any]) -> str:
     return identifier(program.name, body.code, body.constants, _told(named))[:8]
 
 
-def note_version(run: RunRow, program: Program[Any]) -> None:
-    run.version = version_of(program)
+def note_version(run: RunRow, program: Program[Any], version: str) -> None:
+    run.version = version
     run.has_no_handlers = not program.fingerprint().may_handle_errors
 
 

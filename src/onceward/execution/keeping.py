@@ -19,7 +19,7 @@ from onceward.journal.entries import Begin, IndexedRecord, Kept, Reused, split
 from onceward.journal.rows import FORMAT
 from onceward.jsontext import dumps
 from onceward.records import Preview
-from onceward.replay.branches import branch_of
+from onceward.replay.branches import branch_of, spec_of
 from onceward.replay.calls import CallSite, ReplayedCall
 from onceward.stores.protocol import Entry
 
@@ -130,7 +130,7 @@ class Keeping(DryRun):
 
     def _counterpart(self, group: _Group, prompt: str) -> _Task | None:
         alike = [task for task in group.tasks if task.prompt == prompt]
-        if len({task.turns[0].key.split(":")[1] for task in alike}) == 1:
+        if len({spec_of(task.turns[0].key) for task in alike}) == 1:
             # Identical tasks are samples, and their keys say in which order they began.
             alike.sort(key=lambda task: int(task.turns[0].key.split(":")[2]))
             free = next((task for task in alike if not task.matched), None)

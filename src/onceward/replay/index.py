@@ -25,7 +25,7 @@ from onceward.journal.entries import (
 from onceward.journal.rows import FORMAT
 from onceward.journal.runs import RunRow
 from onceward.records import Usage
-from onceward.replay.branches import branch_of, lineage
+from onceward.replay.branches import branch_of, lineage, spec_of
 from onceward.replay.executions import Executions
 from onceward.replay.format1 import Format1Failures
 from onceward.stores.protocol import GAP, Entry
@@ -70,8 +70,8 @@ class ReplayIndex:
         self.has_batches = False
         """Whether the line has ever submitted a batch."""
         self.notes = 0
-        self.noted_failures: set[tuple[str, str]] = set()
         """How many notes this run has already written."""
+        self.noted_failures: set[tuple[str, str]] = set()
         self.cancelled_at: Rank | None = None
         """If this run's body has been cancelled: when, in the order of release."""
         self.records: dict[int, IndexedRecord] = {}
@@ -416,7 +416,7 @@ class ReplayIndex:
         """Earlier runs' records, by what their calls asked for."""
         found: dict[str, list[IndexedRecord]] = {}
         for key, records in self.earlier.items():
-            found.setdefault(key.split(":")[1], []).extend(records)
+            found.setdefault(spec_of(key), []).extend(records)
         return found
 
     def unused(self) -> Iterator[IndexedRecord]:

@@ -86,7 +86,9 @@ class Fingerprint:
         self._visit_all()
         for name, data in self._imports.found:
             self._constant(name, data)
-        self._count_docstrings()
+        if self._documented:
+            self._count_docstrings()
+        self._visited.clear()
         self.code = digest(sorted(self._hashes))[:12]
         self.constants = {name: digest(sorted(x))[:12] for name, x in self._constants.items()}
 
@@ -137,14 +139,13 @@ class Fingerprint:
         """Count those that the code reads. If it is unclear whose it reads, all of them count."""
         items = [(getattr(x, "__name__", None) or x.name, x) for x in self._visited]
         known = {label for name, x in items for label in (name, self.names.get(id(x)))}
-        for name, item in items if self._documented else ():
+        for name, item in items:
             is_read = not self._documented.isdisjoint([name, self.names.get(id(item))])
             # A dataclass with no docstring gets its signature as one.
             if (is_read or self._documented - known) and not str(item.__doc__).startswith(
                 f"{name}("
             ):
                 self._constant(f"{name}.__doc__", inspect.cleandoc(str(item.__doc__)))
-        self._visited.clear()
 
     def _visit(self, item: Any) -> None:
         if isinstance(item, FunctionType):

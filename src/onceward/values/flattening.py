@@ -66,7 +66,7 @@ class Unstorable(ValueError):
         return self
 
 
-def _is_model(kind: type) -> bool:
+def is_model(kind: type) -> bool:
     return hasattr(kind, "__pydantic_fields_set__")
 
 
@@ -85,7 +85,7 @@ def parts_of(value: Any) -> dict[str, Any] | None:
         return {repr(key): item for key, item in value.items()}
     if kind is list or kind is tuple:
         return {str(index): item for index, item in enumerate(value)}
-    if _is_model(kind):
+    if is_model(kind):
         parts: dict[str, Any] = value.__dict__.copy()
         for name in parts.keys() - kind.__pydantic_fields__.keys():  # cached properties
             del parts[name]
@@ -107,7 +107,7 @@ def parts_of(value: Any) -> dict[str, Any] | None:
 
 def fill(target: Any, parts: dict[str, Any]) -> Any:
     """Give a model or a dataclass the members that `parts_of` listed, even if it is frozen."""
-    if _is_model(type(target)):
+    if is_model(type(target)):
         extra, private, unset = (parts.pop(label) for label in ("(extra)", "(private)", UNSET))
         given = {*parts, *(extra or ())}.difference(unset.split())
         parts = {
@@ -214,7 +214,7 @@ def _rebuild(tag: str, members: list[Any], classes: Classes) -> Any:
 
 def _with_new_fields(kind: Any, parts: dict[str, Any]) -> dict[str, Any]:
     """`parts`, and the default of each field that the class has gained since they were stored."""
-    if _is_model(kind):
+    if is_model(kind):
         for name in kind.__pydantic_fields__.keys() - parts.keys():
             if kind.__pydantic_fields__[name].is_required():
                 raise ValueError(f"{kind.__name__}.{name} was not stored")

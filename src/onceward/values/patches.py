@@ -19,6 +19,7 @@ from onceward.values.flattening import (
     fill,
     flatten,
     flatten_checked,
+    is_model,
     parts_of,
     rebuild,
     unset_fields,
@@ -49,7 +50,7 @@ def difference(
     if not generated:  # Most lists and models need not be taken apart.
         if kind is list and _are_same_data(value, back):
             return None
-        if hasattr(kind, "__pydantic_fields_set__") and _have_same_fields(value, back):
+        if is_model(kind) and _have_same_fields(value, back):
             is_same = value.__pydantic_fields_set__ == back.__pydantic_fields_set__
             return None if is_same else {"parts": {UNSET: {"is": unset_fields(value)}}}
     parts, others = parts_of(value), parts_of(back)

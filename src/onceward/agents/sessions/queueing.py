@@ -171,8 +171,7 @@ class Place:
         behind, most = [], 4 * results + 4
         unknown = [(scope, line) for line in set(lines) if (scope, line) not in passed]
         for lease in await store.leases(unknown) if unknown else ():
-            claimable = patient and lease.due_in is not None and lease.due_in <= 0
-            if not is_available(lease) or (claimable and not lease.holder):
+            if not is_available(lease) or (patient and is_due(lease)):
                 kinds = [entry.kind for entry in await store.load(scope, lease.line, 0, most)]
                 if "queued" in kinds or kinds.count("result") > results or len(kinds) == most:
                     passed.add((scope, lease.line))

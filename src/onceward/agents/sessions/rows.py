@@ -309,7 +309,7 @@ async def waiting_to(
     if session.holder != own:
         return []
     await session.read_queue(store, scope, action)
-    tickets = (x for x in session.queue if x.on_busy == action and not (x.joined or x.ended))
+    tickets = (x for x in session.queue if x.stage == action)
     return [x for x in tickets if await _is_alive(store, scope, x.line)]
 
 

@@ -25,8 +25,10 @@ export const DONE = { approve: "Approved", deny: "Denied", answer: "Answered", r
 /** By gate, what was last sent from here. The run may yet refuse it, and open the gate again. */
 const sent = new Map();
 
+export const takesAnAnswer = (kind) => kind === "question" || kind === "budget";
+
 export function verdictsOf({ kind, earlier }) {
-  if (kind === "question" || kind === "budget") return ["answer", "deny"];
+  if (takesAnAnswer(kind)) return ["answer", "deny"];
   const unrelated = earlier?.differs.includes("tool") && !earlier.counterpart;
   const reusable = kind === "repeat" && earlier && earlier.outcome !== "unknown" && !unrelated;
   return reusable ? ["approve", "reuse", "deny"] : ["approve", "deny"];
@@ -70,7 +72,7 @@ async function explain(card) {
 }
 
 function gateCard(gate, linked) {
-  const asks = ["question", "budget"].includes(gate.kind);
+  const asks = takesAnAnswer(gate.kind);
   const message = gate.message.replace(` (${gate.refusal})`, "");
   const about = h(
     "span.muted",

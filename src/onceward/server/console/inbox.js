@@ -4,7 +4,7 @@ import { get, may, post, refresher } from "./api.js";
 import { button, dialog, draw, empty, fill, h, keyed, labelled, pageHead } from "./dom.js";
 import { pager, pill, selection, skippedToast } from "./dom.js";
 import { count, short, spelled, summary } from "./format.js";
-import { changedArguments, differencesView, DONE, KINDS, showGates, verdictsOf } from "./gates.js";
+import { changedArguments, differencesView, DONE, KINDS, showGates, takesAnAnswer, verdictsOf } from "./gates.js";
 
 const PAGE = 1000;
 const MOST = 5000;
@@ -84,7 +84,7 @@ function table(first, open) {
   }
 
   function row(gate) {
-    const asks = gate.kind === "question" || gate.kind === "budget";
+    const asks = takesAnAnswer(gate.kind);
     const said = spelled(asks ? gate.message : summary(gate.arguments));
     const changed = gate.kind === "repeat" ? changedArguments(gate) : [];
     const before = Object.fromEntries(changed.map((name) => [name, gate.earlier.arguments[name]]));
