@@ -11,7 +11,7 @@ from functools import cached_property
 from onceward.clock import growing_pauses
 from onceward.errors import OncewardError, clamp
 from onceward.execution.context import CallContext
-from onceward.journal.leases import is_available, lease_of
+from onceward.journal.leases import PAUSE_PER_LINE, is_available, lease_of
 from onceward.journal.runs import RunRow, newest_run
 from onceward.records import ENDED
 from onceward.stores.protocol import Lease, Store
@@ -19,8 +19,6 @@ from onceward.stores.protocol import Lease, Store
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 0.5
 CLAIM_SECONDS = 1.5
 """How long a line that is due counts as moving, so that this process or a worker takes it."""
-PAUSE_PER_LINE = 0.0001
-"""Reading many leases takes longer, so it is done less often."""
 
 
 def _is_held(lease: Lease | None) -> bool:

@@ -144,6 +144,7 @@ class _Grant:
         runtime = self._runtime
         return Environment(
             runtime.store,
+            runtime.heartbeat,
             runtime.clock,
             runtime.timing,
             Endings(runtime.endings, runtime.notices),

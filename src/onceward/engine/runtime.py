@@ -209,6 +209,7 @@ class Runtime:
     async def commit(self, scope: str, *writes: Write, fence: Lease | None = None) -> None:
         batch = fence.batch(writes) if fence else Batch(scope, writes)
         await commit(self.store, batch, self.timing.append_timeout)
+        self.heartbeat.committed(batch)
 
     async def tidy(self) -> None:
         """After a person has deleted something."""

@@ -21,6 +21,7 @@ from onceward.execution.threads import Threads
 from onceward.journal.endings import Endings
 from onceward.journal.entries import IndexedRecord
 from onceward.journal.gates import Gates, put_gate, resolve
+from onceward.journal.leases import Heartbeat
 from onceward.journal.runs import RunRow
 from onceward.journal.writer import Extent, Item, Writer, is_store_failure, patiently
 from onceward.jsontext import dumps
@@ -58,6 +59,7 @@ class Environment(Struct):
     """What an engine provides to every run that it executes."""
 
     store: Store
+    heartbeat: Heartbeat
     clock: Clock
     timing: Timing
     endings: Endings
@@ -127,8 +129,8 @@ class RunState:
         environment, self.lease, self.run = self.environment, lease, run
         self.execution_id, self.taken_at = new_id(), environment.clock.now()
         self.signals_seen = lease.signals
-        timeout = environment.timing.append_timeout
-        self.writer = Writer(environment.store, lease, run.id, extent, timeout, self.fault)
+        timeout, durable = environment.timing.append_timeout, environment.heartbeat.committed
+        self.writer = Writer(environment.store, lease, run.id, extent, timeout, self.fault, durable)
         info = RunInfo(run.line, run.workflow, lease.scope, run.owner, dict(run.tags))
         self.dependencies = Dependencies(info, environment.overrides, self.take_thread)
 

@@ -8,17 +8,21 @@ import contextvars
 import logging
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 
-from onceward.stores.protocol import Lease, Store
+from onceward.stores.protocol import Batch, Lease, Store, Wake
 from onceward.values.keys import identifier, new_id
 
 log = logging.getLogger("onceward")
 POLL_SECONDS = 1.0
+PAUSE_PER_LINE = 0.0001
+"""Reading many leases takes longer, so it is done less often."""
 Watcher = Callable[[Lease | None], None]
-_Grant = tuple[str, str, int, str]
-"""A lease's scope, line, epoch and holder."""
+_Line = tuple[str, str]
+"""A scope and a line."""
+_Grant = tuple[int, str]
+"""An epoch and a holder."""
 
 
 @cache
@@ -62,39 +66,56 @@ async def lease_of(store: Store, scope: str, line: str) -> Lease | None:
 
 
 class Heartbeat:
-    """Renews an engine's leases together.
+    """Renews an engine's leases together, and reads them back for their watchers.
 
-    It also reads them back, regularly and whenever the store hints at a change, so that each run
-    learns of a signal or of a new owner.
+    That is how a run learns of a signal or of a new owner. A lease that this engine has woken is
+    read at once. A store's hint does not say which line was woken, so all the leases are read after
+    one, and regularly. The more there are, the longer the pause between two such sweeps.
     """
 
     def __init__(self, store: Store, ttl: float) -> None:
         self._store, self.ttl = store, ttl
         self.interval = min(POLL_SECONDS, ttl / 4)
-        self._held: dict[_Grant, Watcher] = {}
+        self._held: dict[_Line, dict[_Grant, Watcher]] = {}
+        """A line has two grants if the next one comes before the last is dropped."""
+        self._woken: set[_Line] = set()
         self._hinted = asyncio.Event()
-        self._task: asyncio.Task[None] | None = None
+        self._beating: asyncio.Task[None] | None = None
+        self._showing_woken: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
         self.renewed_at = 0.0
 
     def hold(self, lease: Lease, watcher: Watcher = lambda _: None) -> None:
         if not self._held:
             self.renewed_at = self._loop.time()
-        self._held[lease.scope, lease.line, lease.epoch, lease.holder] = watcher
-        if self._task is None:
-            self._task = asyncio.create_task(self._beat(), context=contextvars.Context())
+        self._held.setdefault((lease.scope, lease.line), {})[lease.epoch, lease.holder] = watcher
+        if self._beating is None:
+            self._beating = asyncio.create_task(self._beat(), context=contextvars.Context())
 
     def drop(self, lease: Lease) -> None:
-        self._held.pop((lease.scope, lease.line, lease.epoch, lease.holder), None)
+        grants = self._held.get(line := (lease.scope, lease.line), {})
+        if grants.pop((lease.epoch, lease.holder), None) and not grants:
+            del self._held[line]
 
     def grants(self) -> list[tuple[str, str, int]]:
         """The scope, line and epoch of each lease that is held. Any thread may ask."""
-        return [grant[:3] for grant in list(self._held)]
+        held = self._held.copy().items()
+        return [(*line, epoch) for line, grants in held for epoch, _ in grants.copy()]
+
+    def committed(self, batch: Batch) -> None:
+        """Read back the leases held here that `batch` has woken."""
+        for write in batch.writes:
+            if type(write) is Wake and (line := (batch.scope, write.line)) in self._held:
+                self._woken.add(line)
+                self._showing_woken = self._showing_woken or asyncio.Task(
+                    self._show_woken(), context=contextvars.Context()
+                )
 
     async def close(self) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        for task in (self._beating, self._showing_woken):
+            if task:
+                task.cancel()
+                await asyncio.wait([task])
 
     async def renew_if_due(self) -> None:
         now = self._loop.time()
@@ -115,15 +136,15 @@ class Heartbeat:
                     # A connection that hangs must leave time to renew on another.
                     async with asyncio.timeout(self.ttl / 3):
                         await self.renew_if_due()
-                        if self._held:
-                            await self._show(dict(self._held))
+                        await self._show(self._held)
                     failing = False
                 except Exception as error:
                     if not failing:
                         log.warning("A heartbeat failed: %s", str(error) or "no answer in time")
                     failing = True
                 # With many runs, hints never stop coming. The pause keeps this from using a core.
-                await asyncio.sleep(min(4 * (loop.time() - started), self.ttl / 8, 0.1))
+                pause = max(min(4 * (loop.time() - started), 0.1), PAUSE_PER_LINE * len(self._held))
+                await asyncio.sleep(min(pause, self.interval / 2))
         finally:
             stop()
 
@@ -131,8 +152,19 @@ class Heartbeat:
         if self._held:
             self._hinted.set()
 
-    async def _show(self, held: dict[_Grant, Watcher]) -> None:
-        found = await self._store.leases([grant[:2] for grant in held])
-        leases = {(lease.scope, lease.line): lease for lease in found}
-        for key in held.keys() & self._held.keys():
-            self._held[key](leases.get(key[:2]))
+    async def _show_woken(self) -> None:
+        while self._woken:
+            lines, self._woken = self._woken, set()
+            with contextlib.suppress(Exception):  # The next sweep reads them, or logs the failure.
+                async with asyncio.timeout(self.ttl / 3):
+                    await self._show(lines)
+        self._showing_woken = None
+
+    async def _show(self, lines: Iterable[_Line]) -> None:
+        """Only a grant that was held before the read can be judged by it."""
+        if held := {line: [*self._held[line]] for line in lines if line in self._held}:
+            leases = {(x.scope, x.line): x for x in await self._store.leases([*held])}
+            for line, grants in held.items():
+                for grant in grants:
+                    if watcher := self._held.get(line, {}).get(grant):
+                        watcher(leases.get(line))

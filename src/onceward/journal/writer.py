@@ -197,9 +197,10 @@ class Writer:
         extent: Extent,
         timeout: float,
         on_fault: Callable[[BaseException], None],
+        on_durable: Callable[[Batch], None],
     ) -> None:
         self._store, self._part, self._on_fault = store, part, on_fault
-        self._lease = lease
+        self._lease, self._on_durable = lease, on_durable
         self.extent, self._timeout = extent, timeout
         self.on_commit: Callable[[], None] = lambda: None
         """Called after the `done` of a batch's items, and never inside a task."""
@@ -341,6 +342,7 @@ class Writer:
             return
         if error is None:
             self.extent.last += count
+            self._on_durable(batch)
         elif isinstance(error, Unavailable):
             return self._await(commit(self._store, batch, None, sent=True), batch, items, count)
         elif not isinstance(error, Conflict):
