@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from functools import reduce
+from collections.abc import Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -20,11 +18,11 @@ from onceward.journal.entries import Note, Record, Sent, read
 from onceward.journal.runs import RunRow
 from onceward.models.protocol import Message, ProviderBlock, Reasoning, Reply, Text, ToolCall
 from onceward.records import Cost, Event, Report, Turn, Usage
+from onceward.records.usage import total_of
 from onceward.stores.protocol import Entry
 
 Position = tuple[int, int]
-_NOTHING = Usage()
-_FREE = Cost(_NOTHING, _NOTHING, _NOTHING)
+_FREE = Cost()
 
 
 def position(cursor: str) -> Position:
@@ -176,15 +174,6 @@ class Costs(msgspec.Struct, frozen=True):
             grouped(self.by_phase, "phase"),
             grouped(self.by_model, "name"),
         )
-
-
-def total_of(usages: Iterable[Usage]) -> Usage:
-    """Their sum, taken a field at a time, which is several times faster for many."""
-    some = [usage for usage in usages if usage is not _NOTHING]
-    if len(some) < 2:
-        return some[0] if some else _NOTHING
-    fields = map(operator.attrgetter, Usage.__struct_fields__)
-    return Usage(*(reduce(operator.add, map(field, some)) for field in fields))
 
 
 def events_of(task: str, events: Sequence[Event]) -> list[Event]:

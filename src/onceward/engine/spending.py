@@ -10,10 +10,10 @@ from zoneinfo import ZoneInfo
 
 from onceward.engine.cron import check_timezone
 from onceward.engine.reading import Reader
-from onceward.engine.reports import total_of
 from onceward.errors import OncewardError
 from onceward.journal.runs import RunRow
 from onceward.records import Cost, Usage
+from onceward.records.usage import total_of
 from onceward.stores.protocol import Store
 
 Grouping = Literal["day", "workflow", "model"]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from onceward.journal.entries import IndexedRecord
 from onceward.records import Usage
+from onceward.records.usage import total_of
 from onceward.replay.branches import branch_of, lineage
 from onceward.replay.calls import ReplayedCall
 
@@ -41,7 +42,7 @@ def estimate(
     per_item = {parent: _mean(siblings[parent]) for parent in set(map(_parent, new))}
     per_request = {role: _mean(usages) for role, usages in alike.items()}
     least, open_ended = Usage(), False
-    likely = sum((per_item[_parent(path)] for path in new), Usage())
+    likely = total_of(per_item[_parent(path)] for path in new)
     for call in live:
         before = call.previous
         is_known = before is not None and before.name == call.name and not before.error
@@ -83,11 +84,7 @@ def _parent(path: str) -> str:
 
 
 def _mean(usages: Collection[Usage]) -> Usage:
-    whole = total(usages)
+    whole = total_of(usages)
     means = {name: getattr(whole, name) / len(usages) for name in Usage.__struct_fields__}
     usd = means.pop("usd")
     return Usage(usd=usd, **{name: round(mean) for name, mean in means.items()})
-
-
-def total(usages: Iterable[Usage | None]) -> Usage:
-    return sum(filter(None, usages), Usage())

@@ -8,10 +8,11 @@ from typing import cast
 
 from onceward.errors import OncewardError
 from onceward.execution.context import Call
-from onceward.execution.estimates import estimate, total
+from onceward.execution.estimates import estimate
 from onceward.journal.entries import IndexedRecord
 from onceward.jsontext import dumps, loads
 from onceward.records import Failure, Gate, Planned, Preview
+from onceward.records.usage import total_of
 from onceward.replay.calls import CallSite, ReplayedCall
 from onceward.replay.explain import Departure, changes
 from onceward.replay.replayer import Replayer
@@ -33,7 +34,7 @@ class DryRun(Replayer):
             reused=self._reused,
             live=live,
             unseen=list(map(_unseen, unseen)),
-            saved=total(call.usage for call in self._reused),
+            saved=total_of(call.usage for call in self._reused),
             least=cost.least,
             likely=cost.likely,
             open_ended=cost.open_ended,

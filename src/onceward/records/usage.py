@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Iterable
+from functools import reduce
+
 from msgspec import Struct
 
 
@@ -33,6 +37,18 @@ class Usage(Struct, frozen=True, gc=False):
         )
 
 
+_NOTHING = Usage()
+
+
+def total_of(usages: Iterable[Usage | None]) -> Usage:
+    """Their sum, taken a field at a time, which is several times faster for many."""
+    some = [usage for usage in usages if usage and usage is not _NOTHING]
+    if len(some) < 2:
+        return some[0] if some else _NOTHING
+    fields = map(operator.attrgetter, Usage.__struct_fields__)
+    return Usage(*(reduce(operator.add, map(field, some)) for field in fields))
+
+
 class Budget(Struct, frozen=True, forbid_unknown_fields=True):
     """A cap on model spend. `None` is no cap."""
 
@@ -41,7 +57,7 @@ class Budget(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Cost(Struct, frozen=True):
-    paid: Usage = Usage()
-    reused: Usage = Usage()
-    lost: Usage = Usage()
+    paid: Usage = _NOTHING
+    reused: Usage = _NOTHING
+    lost: Usage = _NOTHING
     """The most that the line may have paid for requests whose replies were never recorded."""
