@@ -47,6 +47,15 @@ async def say(ctx, texts: list[str], session: str = "chat", on_busy: str = "queu
     return answer.output
 
 
+TERSE = ScriptedModel(lambda request: call("sign") if len(request.messages) == 1 else "ok")
+
+
+@workflow
+async def steer(ctx, text: str) -> str:
+    answer = await ctx.agent(text, session="chat", on_busy="steer", tools=[sign], model=TERSE)
+    return answer.output
+
+
 class Counting(MemoryStore):
     """Counts the bytes of the rows and the session entries that are read."""
 
@@ -180,6 +189,33 @@ async def test_joining_a_queue_reads_no_more_when_it_is_long(engine):
             assert (await one.run(say(["last"]))).status == "parked"
             costs.append(store.read)
     assert costs[1] < 1.2 * costs[0]
+
+
+async def test_reading_a_session_reads_its_stream_once(engine):
+    async with engine(store=(store := Counting())) as engine:
+        await engine.task("x" * 50_000, session="chat", model=ScriptedModel(lambda _: "ok"))
+        await behind_a_gate(engine, 2)
+        store.read = 0
+        session = await engine.sessions.get("chat")
+    assert (len(session.messages), session.waiting) == (2, ["0", "1"])
+    assert 50_000 < store.read < 60_000
+
+
+async def test_each_of_many_that_steer_a_task_reads_and_writes_no_more_than_one_of_few(engine):
+    read, session_writes = [], []
+    for count in (4, 40):
+        async with engine(store=(store := Counting())) as one:
+            holder = await one.run(steer("hold"))
+            runs = [await one.run(steer(f"{n} " + "x" * 1000)) for n in range(count)]
+            store.read, [before] = 0, await rows(one, SESSION)
+            await one.approve(holder.gates[0])
+            await one.work(until_idle=True)
+            read.append(store.read / count)
+            session_writes.append((await rows(one, SESSION))[0].rev - before.rev)
+            assert [(await one.get(run)).output for run in runs] == ["ok"] * count
+            assert await rows(one, TICKET) == []
+    assert read[1] < 1.2 * read[0]
+    assert session_writes[1] == session_writes[0]
 
 
 async def test_tasks_that_start_at_one_moment_keep_their_order_through_an_export(engine, store_url):

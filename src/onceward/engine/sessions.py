@@ -43,17 +43,17 @@ class Sessions:
     async def get(self, id: str) -> Session:
         store, scope = self._store, self._scope
         row = await sessions.fetch(store, scope, sessions.check_id(id))
-        messages = (await self._history(row)).messages
-        said = await histories.all_said(store, scope, row.head) or [*messages]
+        in_journal = await self._only_in_journal(row)
         await row.read_queue(store, scope)
         await sessions.read_front(store, scope, row, "", spare=len(row.queue))
+        messages, said, prompts = await histories.contents(store, scope, row)
+        if in_journal is not None:
+            messages, said = in_journal.messages, [*in_journal.messages]
         if row.task:
             known = Transcripts()
             known.feed(await store.load(scope, row.holder))
             said += known.under_way(row.task, row.prompt)
-        spans = [x.prompt for x in row.queue if x.prompt.last and not (x.joined or x.ended)]
-        stored = [await histories.segment(store, scope, row.stream, span) for span in spans]
-        waiting = ["\n".join(map(show, segment.said.messages[0].parts)) for segment in stored]
+        waiting = ["\n".join(map(show, prompt.parts)) for prompt in prompts]
         owner = member.entry.owner if (member := await Members(store, scope).get(id)) else None
         turns, waiting = list(turns_of(said)), list(filter(None, waiting))
         return Session(id, messages, turns, waiting, row.first or None, owner)
@@ -71,7 +71,7 @@ class Sessions:
             await Agents(self._launcher, self._children, member.entry.owner).release(id)
             row = await sessions.fetch(store, scope, id)
         elif not row.rev or row.deleted:
-            await self._history(row)
+            await self._only_in_journal(row)  # It raises if there is no such session.
         if await sessions.is_held(store, scope, row):
             raise OncewardError(
                 "session.busy",
@@ -90,10 +90,11 @@ class Sessions:
         await self._launcher.runtime.commit(scope, *writes)
         await self._launcher.runtime.tidy()
 
-    async def _history(self, row: SessionRow) -> History:
+    async def _only_in_journal(self, row: SessionRow) -> History | None:
+        """What a task said, if this is its own session and no other task has continued it."""
         store, scope = self._store, self._scope
         if not row.deleted and (row.rev or await Members(store, scope).get(row.id)):
-            return await histories.history(store, scope, row.head)
+            return None
         origin = None if row.deleted else sessions.origin(row.id)
         if origin and (said := await Transcripts().read(store, scope, *origin)) is not None:
             return said

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from onceward.agents.messages import extend, without_media, without_unanswered
-from onceward.agents.sessions.rows import Head, Segment
+from onceward.agents.sessions.rows import Head, Segment, SessionRow
 from onceward.agents.sessions.tickets import Span
 from onceward.agents.transcripts import History
 from onceward.errors import OncewardError
@@ -50,18 +50,26 @@ def gone() -> OncewardError:
     return OncewardError("session.not_found", "The task's session was deleted, or is damaged.")
 
 
-async def _chain(store: Store, scope: str, head: Head, start: int) -> list[tuple[Head, Segment]]:
+def _ending_at(position: int, found: dict[int, Segment]) -> Segment:
+    if position not in found:
+        raise OncewardError("session.damaged", "The store has lost a part of the session.")
+    return found[position]
+
+
+def _chain_in(found: dict[int, Segment], head: Head, start: int) -> list[tuple[Head, Segment]]:
     """The segments from the entry `start` that lead up to `head`, oldest first."""
     chain: list[tuple[Head, Segment]] = []
-    if head.position < max(start, 1):
-        return chain
-    found = await segments(store, scope, head.stream, Span(start, head.position))
-    while head.position >= start:
-        if head.position not in found:
-            raise OncewardError("session.damaged", "The store has lost a part of the session.")
-        chain.append((head, found[head.position]))
-        head = found[head.position].base
+    while head.position >= max(start, 1):
+        chain.append((head, added := _ending_at(head.position, found)))
+        head = added.base
     return chain[::-1]
+
+
+async def _chain(store: Store, scope: str, head: Head, start: int) -> list[tuple[Head, Segment]]:
+    if head.position < max(start, 1):
+        return []
+    found = await segments(store, scope, head.stream, Span(start, head.position))
+    return _chain_in(found, head, start)
 
 
 def joined(before: History, chain: Iterable[tuple[Head, Segment]]) -> History:
@@ -78,15 +86,27 @@ def joined(before: History, chain: Iterable[tuple[Head, Segment]]) -> History:
     return History(messages, wholes)
 
 
-async def history(store: Store, scope: str, head: Head) -> History:
-    """What a model is shown of the session up to `head`: all since its last compaction."""
-    return joined(History(), await _chain(store, scope, head, head.start))
+class Contents(NamedTuple):
+    shown: list[Message]
+    """What a model is shown: all since the last compaction."""
+    said: list[Message]
+    """Every message, with those that were summarised or refused."""
+    waiting: list[Message]
+    """The prompts that wait in the queue, as far as that has been read."""
 
 
-async def all_said(store: Store, scope: str, head: Head) -> list[Message]:
-    """Every message up to `head`, with those that were summarised or refused."""
-    chain = await _chain(store, scope, head, 1)
-    return [message for _, added in chain for message in added.whole or added.said.messages]
+async def contents(store: Store, scope: str, session: SessionRow) -> Contents:
+    """All of a session, from one read of its stream."""
+    head = session.head
+    prompts = [x.prompt.last for x in session.queue if x.prompt.last and not (x.joined or x.ended)]
+    last = max([head.position, *prompts])
+    found = await segments(store, scope, session.stream, Span(1, last)) if last else {}
+    chain = _chain_in(found, head, 1)
+    return Contents(
+        joined(History(), [link for link in chain if link[0].position >= head.start]).messages,
+        [message for _, added in chain for message in added.whole or added.said.messages],
+        [_ending_at(position, found).said.messages[0] for position in prompts],
+    )
 
 
 def _memory_of(said: History) -> int:
@@ -126,7 +146,7 @@ class Histories:
         self._memory = 0
 
     async def get(self, store: Store, scope: str, head: Head) -> History:
-        """As `history`. The result is shared, so the caller must not change it."""
+        """What a model is shown up to `head`. It is shared, so the caller must not change it."""
         if not head.position:
             return History()
         key, chain = (scope, head.stream), []

@@ -106,9 +106,13 @@ class Place:
 
     async def leave(self, context: CallContext) -> None:
         """Give up the place, and the session if this line has it."""
+        line, row = context.run.line, await context.read(sessions.fetch, self._id)
+        await context.read(row.read_ticket, line)
+        if removal := row.forget_answer(line):
+            context.writes, context.protected = removal, True
+            return
 
         def change(row: SessionRow) -> Sequence[Write]:
-            line = context.run.line
             return row.leave(line) if row.holder == line or row.ticket(line) else ()
 
         while not await self._change(context, change):

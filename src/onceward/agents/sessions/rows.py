@@ -2,7 +2,8 @@
 
 A segment is one task's messages, and names the head that it follows. The stream only grows: a
 resume that redoes a task adds a segment beside the old one, and the head moves to it. The prompt
-of a task that has to wait is a segment too, which no head ever names.
+of a task that has to wait is a segment too, and so is the outcome of a task that others steered.
+No head ever names those.
 """
 
 from __future__ import annotations
@@ -169,6 +170,14 @@ class SessionRow(RowData):
         wakes = [Wake(ticket.line) for ticket in self.queue]
         return [*self._stored.changes_to(self.stream, []), *wakes]
 
+    def forget_answer(self, line: str) -> list[Write]:
+        """The write that removes the line's ticket, if it is one that has been answered.
+
+        Nobody waits for such a line, so all that steered one task can leave at once.
+        """
+        ticket = self.ticket(line)
+        return [self._stored.removal_of(line)] if ticket and ticket.ended else []
+
     def claim(self, line: str, task: str, prompt: Sequence[Part]) -> list[Write]:
         self.queue = [ticket for ticket in self.queue if ticket.line != line]
         self.holder, self.task = line, task
@@ -204,10 +213,13 @@ class SessionRow(RowData):
     def append(self, base: Head, addition: Addition, by: RunRow | None) -> Append:
         """Move the head to a new segment after `base`."""
         joined = [ticket for ticket in self.queue if ticket.joined and addition.outcome]
-        outcome = addition.outcome if joined else None
-        write, span = self.store(Segment(base, addition.said, addition.whole, outcome))
-        for ticket in joined:
-            ticket.ended = span
+        write, span = self.store(Segment(base, addition.said, addition.whole))
+        if joined:
+            # Each of them reads the outcome, so it is kept apart from all their prompts.
+            answer, ended = self.store(Segment(outcome=addition.outcome))
+            write = Append(self.stream, [*write.entries, *answer.entries])
+            for ticket in joined:
+                ticket.ended = ended
         self.head = replace(
             addition.head_after(base),
             stream=self.stream,

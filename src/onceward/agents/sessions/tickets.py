@@ -1,7 +1,8 @@
 """A session's queue in the store: a row for each line that waits, so that a turn reads only a few.
 
-A ticket belongs to its line, and is exported and deleted with it. Otherwise tickets change only
-together with their session's row, whose compare-and-set therefore covers them.
+A ticket belongs to its line, and is exported and deleted with it. The line also removes it once
+it has read its answer. Otherwise tickets change only together with their session's row, whose
+compare-and-set therefore covers them.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ class Ticket(Struct, array_like=True, gc=False):
     joined: bool = False
     """Whether its prompt has joined the task under way."""
     ended: Span | None = None
-    """The segment of the task that it joined, once that has ended."""
+    """The segment with the outcome of the task that it joined, once that has ended."""
 
     @property
     def stage(self) -> Stage:
@@ -85,6 +86,9 @@ class StoredTickets:
         new = {row.parent: row for row in rows if row.parent not in self._rows}
         self._rows |= new
         return [unpack(row, _TicketRow).ticket for row in new.values()]
+
+    def removal_of(self, line: str) -> Remove:
+        return Remove(TICKET, self._rows[line].key)
 
     def changes_to(self, stream: str, tickets: list[Ticket]) -> list[Write]:
         """The writes that replace the tickets that were read with `tickets`."""
