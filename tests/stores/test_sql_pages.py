@@ -18,6 +18,7 @@ def entries(positions):
 @pytest.fixture(params=["sqlite", "postgres", "mysql"])
 async def store(request, opened, monkeypatch):
     monkeypatch.setattr(sql, "PAGE", 4)
+    monkeypatch.setattr(sql, "SNAPSHOT_PAGE", 3)
     return await opened(request.getfixturevalue(f"{request.param}_url"))
 
 

@@ -8,26 +8,23 @@ from collections.abc import Awaitable, Callable
 
 from onceward.errors import OncewardError
 from onceward.stores.notify import settle
-from onceward.stores.protocol import Unavailable
-from onceward.stores.sql.transactions import EncodedBatch
+from onceward.stores.protocol import Batch, Unavailable
 
-_Waiting = list[tuple[EncodedBatch, asyncio.Future[None]]]
+_Waiting = list[tuple[Batch, asyncio.Future[None]]]
 _MAX_GROUP = 1000
 _LARGE_GROUP = 100
 """A longer queue is halved, so that the database writes one half while the other's callers work."""
 
 
 class Committer:
-    def __init__(
-        self, write: Callable[[list[EncodedBatch]], Awaitable[dict[int, OncewardError]]]
-    ) -> None:
+    def __init__(self, write: Callable[[list[Batch]], Awaitable[dict[int, OncewardError]]]) -> None:
         """`write` commits a group, and returns the errors of the refused batches by position."""
         self._write = write
         self._waiting: _Waiting = []
         self.task: asyncio.Task[None] | None = None
         """Runs for as long as any batch is waiting."""
 
-    def add(self, batch: EncodedBatch, committed: asyncio.Future[None]) -> None:
+    def add(self, batch: Batch, committed: asyncio.Future[None]) -> None:
         self._waiting.append((batch, committed))
         if self.task is None:
             # The loop's task factory may be eager, and would start before other batches can join.

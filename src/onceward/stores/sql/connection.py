@@ -92,7 +92,7 @@ class Connection(ABC):
         """The end of an insert that replaces the rows that exist, or else leaves them alone."""
         if not replace:
             return " ON CONFLICT DO NOTHING"
-        changes = ", ".join(f"{column} = excluded.{column}" for column in table.rest)
+        changes = ", ".join([f"{column} = excluded.{column}" for column in table.rest])
         return f" ON CONFLICT ({', '.join(table.key)}) DO UPDATE SET {changes}"
 
     async def end(self, how: str) -> None:

@@ -139,7 +139,7 @@ class SqliteConnection(Connection):
         waited, pause = 0.0, 0.0001
         while True:
             try:
-                return self.raw.execute(sql, args)
+                return (self._raw or self.raw).execute(sql, args)
             except sqlite3.OperationalError as error:
                 if _code(error) != _BUSY or waited >= self._busy_seconds:
                     raise
@@ -326,9 +326,11 @@ class SqliteStore(SqlStore):
     def _checkpoint_if_due(self, check_size: bool) -> None:
         """If it fails, the WAL still holds the data, and the next write tries again."""
         self._since_checkpoint += 1
+        is_due = self._since_checkpoint >= CHECKPOINT_WRITES
+        if not (is_due or check_size):
+            return
         with suppress(OSError, sqlite3.Error):
-            large = check_size and os.path.getsize(f"{self._writer.path}-wal") > WAL_BYTES
-            if large or self._since_checkpoint >= CHECKPOINT_WRITES:
+            if is_due or os.path.getsize(f"{self._writer.path}-wal") > WAL_BYTES:
                 self._writer.checkpoint()
                 self._since_checkpoint = 0
 

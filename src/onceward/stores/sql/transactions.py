@@ -9,7 +9,7 @@ transactions from several processes do not deadlock.
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
-from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from onceward.errors import OncewardError
@@ -24,12 +24,15 @@ Outcome = tuple[dict[int, OncewardError], bool]
 """The errors of the refused batches by their position in the group, and whether to wake workers."""
 
 _Record = tuple[Any, ...]
+_POSITION = itemgetter(0, 1)
 _NOW = 0.0
 """Due times are read and written as seconds from the start of the transaction."""
 
 
 class EncodedBatch:
     """A batch, with a list of records ready to insert for each of its `Append`s."""
+
+    __slots__ = ("appends", "batch")
 
     def __init__(self, batch: Batch, compressor: Compressor) -> None:
         self.batch = batch
@@ -46,9 +49,9 @@ async def commit(db: Connection, group: Sequence[EncodedBatch]) -> Outcome:
     # Appends have no revision to compare, so one insert that checks the fences is enough. If it
     # is refused, as it also is when a batch names no holder, the transaction checks each batch.
     if db.appends_in_one_statement and all(len(x.appends) == len(x.batch.writes) for x in group):
-        entries = _by_position(record for x in group for record in chain(*x.appends))
+        entries = [record for x in group for records in x.appends for record in records]
         fences = {(x.batch.scope, *x.batch.fence, x.batch.holder) for x in group if x.batch.fence}
-        if await queries.append_fenced(db, entries, sorted(fences)):
+        if await queries.append_fenced(db, sorted(entries, key=_POSITION), sorted(fences)):
             return {}, False
     return await db.atomically(_check_and_write, group)
 
@@ -131,15 +134,18 @@ def _writes(
     db: Connection, table: Table, changes: dict[Any, _Record | None], existing: Container[Any]
 ) -> list[Statement]:
     """Store each record under its key. `None` deletes the key."""
-    ordered = sorted(changes.items())
-    changed = [x for key, x in ordered if x and key in existing]
-    return [
-        # A missing row cannot be locked. If another process has made it since, this insert fails
-        # as a duplicate and the transaction starts again.
-        *queries.insert(db, table, [x for key, x in ordered if x and key not in existing]),
-        *(queries.insert(db, table, changed, db.on_conflict(table, True)) if changed else ()),
-        *queries.delete(db, table, [key for key, x in ordered if not x and key in existing]),
-    ]
+    new, changed, deleted = list[_Record](), list[_Record](), list[Any]()
+    for key, record in sorted(changes.items()):
+        if key not in existing:
+            new += [record] if record else []
+        else:
+            changed.append(record) if record else deleted.append(key)
+    # A missing row cannot be locked. If another process has made it since, its insert fails as a
+    # duplicate and the transaction starts again.
+    statements = queries.insert(db, table, new) if new else []
+    if changed:
+        statements += queries.insert(db, table, changed, db.on_conflict(table, True))
+    return statements + queries.delete(db, table, deleted) if deleted else statements
 
 
 async def _write(db: Connection, writes: list[Statement], accepted: list[EncodedBatch]) -> None:
@@ -148,7 +154,7 @@ async def _write(db: Connection, writes: list[Statement], accepted: list[Encoded
     keep_existing = db.on_conflict(ENTRIES, replace=False)
 
     async def flush() -> None:
-        appends = queries.insert(db, ENTRIES, _by_position(entries), keep_existing)
+        appends = queries.insert(db, ENTRIES, sorted(entries, key=_POSITION), keep_existing)
         await db.execute_all(writes + appends)
         writes.clear()
         entries.clear()
@@ -162,7 +168,3 @@ async def _write(db: Connection, writes: list[Statement], accepted: list[Encoded
                 await flush()
                 await queries.drop(db, stream_key(encoded.batch.scope, write.stream), write)
     await flush()
-
-
-def _by_position(entries: Iterable[_Record]) -> list[_Record]:
-    return sorted(entries, key=lambda record: record[:2])
