@@ -107,6 +107,20 @@ async def test_a_step_that_is_defined_anew_runs_its_new_code(memory):
     assert (await engine.recover(run, approve=run.gates)).output == "new"
 
 
+async def test_a_new_helper_of_a_step_makes_the_copy_stale(memory):
+    cell = {"step": step, "workflow": workflow, "passes": passes, "__name__": "cell"}
+    exec("def word(): return 'old'", cell)
+    exec("@step(approval=True)\nasync def greet() -> str: return word()", cell)
+    exec("@workflow\nasync def greeting(ctx): passes.append(0); return await greet()", cell)
+    engine = await memory.engine()
+    run = await warmed(engine, cell["greeting"]())
+    exec("def word(): return 'new'", cell)
+    run = await engine.recover(run, approve=run.gates)
+    assert (run.output, len(passes)) == ("new", 3)
+    # The record is the new code's, so a resume has nothing to ask.
+    assert (await engine.resume(run)).output == "new"
+
+
 async def test_a_cancel_comes_before_an_approval_that_waited_with_it(memory):
     engine, person = await memory.engine(), await memory.engine()
     run = await warmed(engine, payroll(1))

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Collection, Sequence
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -23,6 +23,31 @@ from onceward.values.sources import package_of
 _CURE = "what differs in each process, such as a client or a token, should come through Depends"
 
 
+class _Sighting(NamedTuple):
+    """What `identify` last found for a step, and all that this depends on."""
+
+    identified: Identified
+    function: Any
+    classes: Sequence[Any]
+    contents: Contents
+    reached: Fingerprint
+    body: Fingerprint
+    arguments_hash: str
+    """The run's, if it matters."""
+    is_plain: bool
+    """Whether it is a function that holds nothing, and so stays the same through an execution."""
+
+    def holds(self, step: Subject, classes: Sequence[Any], execution: Execution) -> bool:
+        return (
+            self.function is step.function
+            and self.classes == classes
+            and self.body is execution.body
+            and (not self.arguments_hash or self.arguments_hash == execution.arguments_hash)
+            and self.contents.is_current
+            and self.reached.is_current
+        )
+
+
 class Subject(Composite):
     """What `identify` needs to know of a step."""
 
@@ -32,6 +57,7 @@ class Subject(Composite):
     defined_at: float
     is_closure: bool
     """Whether it was defined inside a run."""
+    sighting: _Sighting | None = None
 
     def parts(self) -> list[Any]:
         return [self.function]
@@ -50,6 +76,16 @@ def identify(step: Subject, classes: Sequence[Any], execution: Execution) -> Ide
     """`classes` are those of its arguments, whose methods it can run."""
     if known := execution.functions.get((step, *classes)):
         return known
+    seen = step.sighting
+    if not (seen and seen.holds(step, classes, execution)):
+        seen = step.sighting = _sighting(step, classes, execution)
+    execution.fingerprints.add(seen.reached)
+    if seen.is_plain:
+        execution.functions[step, *classes] = seen.identified
+    return seen.identified
+
+
+def _sighting(step: Subject, classes: Sequence[Any], execution: Execution) -> _Sighting:
     contents = Contents(home := package_of(step.function), apart=True)
     shape = contents.of(step.function)
     is_plain = isinstance(step.function, FunctionType) and not shape[1][1]
@@ -80,9 +116,10 @@ def identify(step: Subject, classes: Sequence[Any], execution: Execution) -> Ide
         reach = Reach(step.function, home, reached, filled)
         is_watched = filled or (is_the_runs and (contents.mutable or contents.variables))
         known = execution.functions[key] = function, reach if is_watched else None
-    if is_plain:  # What any other holds may differ at its next call.
-        execution.functions[step, *classes] = known
-    return known[0], known[1] and known[1]._replace(function=step.function)
+    identified = known[0], known[1] and known[1]._replace(function=step.function)
+    arguments = execution.arguments_hash if known[0].arguments or known[0].version else ""
+    seen = step.function, classes, contents, reached, execution.body, arguments, is_plain
+    return _Sighting(identified, *seen)
 
 
 def _changed_for_the_body(

@@ -9,7 +9,7 @@ import inspect
 import re
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime, time
 from hashlib import sha256
 from types import (
@@ -24,7 +24,7 @@ from typing import Any, Literal, get_origin
 from onceward.values.keys import ATOMS, digest, new_id
 from onceward.values.objects import (
     attributes_of,
-    cell_contents,
+    closure_of,
     defaults_of,
     is_frozen,
     is_inert,
@@ -47,6 +47,8 @@ MAX_OBJECTS = 500
 MAX_REMEMBERED = 4096
 _RECORD_PACKAGES = frozenset({"types", "argparse", "string", "urllib"})
 _STATELESS = ("builtins", "typing")
+_ABSENT, _ANY = object(), object()
+Named = dict[str, Any]
 _CONTAINERS = (list, dict, set, deque, bytearray, MappingProxyType)
 
 
@@ -87,6 +89,25 @@ class Contents:
         self.variables: set[str] = set()
         self.holders: list[str] = []
         """For each variable, a token of the very object that it lives in."""
+        self._looks: list[tuple[Callable[[Any], Named], Any, Named]] = []
+        """Each thing that it looked into and that can change: how, at what, and what it saw."""
+
+    @property
+    def is_current(self) -> bool:
+        """Whether describing the same values again would give the same result."""
+        for look, holder, seen in self._looks:
+            now = look(holder)
+            if len(now) != len(seen):
+                return False
+            for name, item in seen.items():
+                if now.get(name, _ABSENT) is not item and (item is not _ANY or name not in now):
+                    return False
+        return True
+
+    def _look(self, look: Callable[[Any], Named], holder: Any) -> Named:
+        """All that it reads of something that can change goes through here."""
+        self._looks.append((look, holder, seen := look(holder)))
+        return seen
 
     def of(self, value: Any) -> Any:
         kind = type(value)
@@ -106,7 +127,9 @@ class Contents:
             self._open.discard(id(value))
 
     def at_first_sight(self, value: Any) -> str:
-        return self._merge(_first_sight(value, self))
+        merged = self._merge(_first_sight(value, self))
+        self._look(_sight_of, value)
+        return merged
 
     def _inside(self, value: Any) -> Any:
         kind = type(value)
@@ -128,7 +151,7 @@ class Contents:
         if issubclass(kind, set | frozenset):
             return sorted(map(self.of, value), key=repr)
         if hasattr(kind, "get_secret_value"):
-            return self.of(value.get_secret_value())
+            return self.of(self._look(lambda x: {"": x.get_secret_value()}, value)[""])
         if kind is re.Pattern:
             return [self.of(value.pattern), value.flags]
         if issubclass(kind, datetime | time):
@@ -142,8 +165,8 @@ class Contents:
 
     def _object(self, value: Any) -> Any:
         kind = type(value)
-        if wrapped := attributes_of(value).get("__wrapped__"):  # as functools.cache makes
-            return self.of(wrapped)
+        if attributes_of(value).get("__wrapped__"):  # as functools.cache makes
+            return self.of(self._look(attributes_of, value)["__wrapped__"])
         users = is_users_module(sys.modules.get(kind.__module__), self._home)
         record = is_record(kind)
         self._objects += not (self._arguments or is_frozen(kind))
@@ -152,10 +175,11 @@ class Contents:
             return self._opaque(value)
         self.code.append(kind)
         self.mutable |= not is_frozen(kind)
-        attributes = attributes_of(value)
+        attributes = dict(seen := self._look(attributes_of, value))
         if users and not self._arguments:
             attributes = self._users_attributes(kind, attributes, record)
         if private := attributes.get("__pydantic_private__"):
+            private = self._look(dict, private)
             made = {n for n, x in kind.__private_attributes__.items() if x.default_factory}
             attributes |= {name: item for name, item in private.items() if name not in made}
         attributes.pop("__pydantic_private__", None)
@@ -163,11 +187,13 @@ class Contents:
         cached = {
             n for n in attributes if type(getattr(kind, n, None)) is functools.cached_property
         }
-        return {
-            name: self._named(f".{name}", item, value, self._changed)
-            for name, item in sorted(attributes.items())
-            if name not in cached and name != "__weakref__"
-        }
+        described = {}
+        for name, item in sorted(attributes.items()):
+            if name not in cached and name != "__weakref__":
+                if name in seen and f".{name}" in self._changed:
+                    seen[name] = _ANY  # The value of a variable is no part of a description.
+                described[name] = self._named(f".{name}", item, value, self._changed)
+        return described
 
     def _users_attributes(self, kind: Any, found: dict[str, Any], record: bool) -> dict[str, Any]:
         """Leave out what a base class from a library keeps, since that is opaque."""
@@ -193,6 +219,7 @@ class Contents:
             return provider
         self.code.append(value)
         if isinstance(value, FunctionType):
+            self._look(_code_of, value)  # A notebook's autoreload replaces it.
             return [value.__name__, self._held_by(value)]
         if isinstance(value, Composite):
             return value.name
@@ -201,23 +228,23 @@ class Contents:
 
     def _held_by(self, function: FunctionType) -> Any:
         code = function.__code__
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        closure = self._look(closure_of, function) if function.__closure__ else {}
         if not is_users_file(code.co_filename, package_of(function), self._home):
             # A library's decorator keeps its own state in its closure.
-            inner = [
-                item for cell in cells.values() for item in cell_contents(cell) if callable(item)
-            ]
-            inner += vars(function).get("registry", {}).values()  # as in `singledispatch`
+            inner = [item for item in closure.values() if callable(item)]
+            if registry := vars(function).get("registry"):  # as in `singledispatch`
+                inner += self._look(dict, registry).values()
             wrapped = [self.of(item) for item in inner if isinstance(item, FunctionType)]
             return [package_of(function), *wrapped]
         changed, computed = _facts(code, code.co_filename)
         self.note_changes(code.co_filename)
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         held = {
-            name: self._named(name, item, item if isinstance(item, _CONTAINERS) else cell, changed)
-            for name, cell in cells.items()
-            for item in cell_contents(cell)
+            name: self._named(name, x, x if isinstance(x, _CONTAINERS) else cells[name], changed)
+            for name, x in closure.items()
         }
-        for name, item in defaults_of(function).items():
+        has_defaults = function.__defaults__ or function.__kwdefaults__
+        for name, item in self._look(defaults_of, function).items() if has_defaults else ():
             if name in computed or isinstance(item, Dependency):
                 held[name] = self._named(name, item, item, changed)
         return held
@@ -232,7 +259,7 @@ class Contents:
         by_place = {
             names[at] if at < len(names) else str(at): x for at, x in enumerate(partial.args)
         }
-        bound = by_place | partial.keywords
+        bound = by_place | self._look(dict, partial.keywords)
         return {name: self._named(name, item, item, changed) for name, item in bound.items()}
 
     def _named(self, name: str, value: Any, holder: Any, changed: set[str]) -> Any:
@@ -250,7 +277,7 @@ class Contents:
 
     def _variable(self, name: str, holder: Any) -> Any:
         self.variables.add(name)
-        self.holders.append(token_of(holder))
+        self.holders.append(self._look(_sight_of, holder)[""].token)
         return ["variable"]
 
     def note_changes(self, filename: str) -> None:
@@ -303,11 +330,20 @@ def _first_sight(value: Any, by: Contents | None) -> _Sight:
         inner._open, inner._changed = by._open, by._changed
         seen.hash = digest(type(value).__name__, inner._inside(value))
         by._changed = inner._changed
+        inner._looks.clear()
         inner.code, seen.contents = list({id(item): item for item in inner.code}.values()), inner
     _sights[id(value)] = seen
     if len(_sights) > MAX_REMEMBERED:
         _sights.popitem(last=False)
     return seen
+
+
+def _sight_of(value: Any) -> Named:
+    return {"": _first_sight(value, None)}
+
+
+def _code_of(function: FunctionType) -> Named:
+    return {"": function.__code__}
 
 
 def token_of(value: Any) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -31,12 +30,20 @@ def cell_contents(cell: Any) -> list[Any]:
         return []
 
 
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """By name, what its closure holds now."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: item for name, cell in cells for item in cell_contents(cell)}
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     """Only what the interpreter itself keeps, so that none of the object's code runs."""
     found: dict[str, Any] = {}
     for name, slot in _slots(cast(Hashable, type(value))):
-        with contextlib.suppress(AttributeError):  # The slot is empty.
+        try:
             found |= slot.__get__(value) if name == "__dict__" else {name: slot.__get__(value)}
+        except AttributeError:  # The slot is empty.
+            continue
     return found
 
 
