@@ -51,6 +51,8 @@ class Supervisor:
         self.restart: Restart | None = None
         """Set if the body asked to restart. The lease is then still held."""
         self._outlives_lease_at = self._loop.time() + self._timing.lease
+        if self.run.deaths:  # They are forgotten as soon as this owner has outlived a lease.
+            self._loop.call_at(self._outlives_lease_at + 0.001, state.attention.set)
         state.report_at = self._loop.time() + PROGRESS_SECONDS
 
     def observe(self, lease: Lease | None) -> None:
