@@ -47,6 +47,7 @@ class Answer:
                 else tool.use(arguments, slots)
             )
             self._result = ToolResult(call.id, *await used)
+            self._uses.clear()  # They refer back to this list, and would wait for the collector.
             return self._result, getattr(tool, "recorded", isinstance(tool, Tool))
         except BadArguments as error:
             self._result = ToolResult(call.id, f"{call.name} was not run: {error}", True)

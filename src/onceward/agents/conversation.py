@@ -13,14 +13,16 @@ from msgspec.structs import replace
 from onceward.agents.answers import Answer
 from onceward.agents.budget import Account
 from onceward.agents.definition import Agent
-from onceward.agents.messages import SUMMARY, Size, append, extend, render, show, text_bytes, weigh
+from onceward.agents.messages import SUMMARY, Size, append, extend, render, show, weigh
 from onceward.agents.paging import PAGER, Pager, clip, name_of
+from onceward.agents.preambles import HIDDEN_PROMPT_BYTES, Preambles
 from onceward.agents.requests import ModelCall
 from onceward.agents.sessions.interrupting import interrupted
 from onceward.agents.sessions.lock import SessionLock, Steering
 from onceward.agents.sessions.rows import Addition, Outcome
 from onceward.agents.tools import Usable, in_format_1
 from onceward.agents.transcripts import PROMPT, History, reference
+from onceward.calls.effects import ASKED_AT
 from onceward.errors import OncewardError
 from onceward.execution.context import Call, CallContext
 from onceward.journal.entries import IndexedRecord, Record
@@ -44,8 +46,7 @@ from onceward.records import Usage
 from onceward.replay.calls import began_in_format_1
 from onceward.values.keys import digest
 
-HIDDEN_PROMPT_BYTES = 800
-"""Providers add instructions of their own to a request that has tools or a schema."""
+_NOTHING = Usage()
 FULL_AT = 0.8
 MIN_PIECE = 2_000
 REFUSALS = ("model.bad_request", "model.unsupported", "model.context_overflow", "agent.refused")
@@ -83,11 +84,12 @@ class Conversation:
         tools: dict[str, Usable],
         schema: dict[str, Any] | None,
         opening: Sequence[Part],
+        preambles: Preambles,
     ) -> None:
         self.agent, self.model, self.tools = agent, model, tools
         self.accounts: Sequence[Account] = ()
         self.lock: SessionLock | None = None
-        self.usage = Usage()
+        self.usage = _NOTHING
         self.citations: list[Citation] = []
         self.turns = 0
         self.own: list[Message] = []
@@ -110,25 +112,14 @@ class Conversation:
         """During a compaction, the text that its pieces are cut from."""
         self._opening, self._unread = opening, False
         self._messages: list[Message] = []
-        specs = [tool.spec for tool in tools.values()] if tools else []
-        self._request = Request(self._messages, agent.instructions, specs, schema, agent.settings)
-        # How a reply travels or is cached does not change what it says.
-        sampling = msgspec.to_builtins(replace(agent.settings, stream=True, cache=True))
+        """All that a request sends. It is empty until one is live."""
+        self._specs = specs = [tool.spec for tool in tools.values()] if tools else []
+        self._schema = schema
         is_old = specs and began_in_format_1()
         keyed = [tool.spec for tool in in_format_1(tools).values()] if is_old else specs
-        self._shown: dict[str, Any] = {"model": model.id}
-        """What the next turn's record shows of its request. Empty values are left out."""
-        if agent.instructions:
-            self._shown["instructions"] = agent.instructions
-        if keyed:
-            self._shown["tools"] = {t.name: digest(t.description, t.parameters)[:8] for t in keyed}
-        if schema:
-            self._shown["output"] = schema
-        if sampling:
-            self._shown["settings"] = sampling
-        self.hash = digest(model.id, agent.instructions, keyed, schema, sampling)
-        hidden = HIDDEN_PROMPT_BYTES + len(dumps([specs, schema])) if specs or schema else 0
-        self.size = self._fixed = Size(0, text_bytes(agent.instructions) + hidden)
+        preamble = preambles.of(model.id, agent.instructions, specs, keyed, schema, agent.settings)
+        self.hash, self._shown = preamble.hash, preamble.shown.copy()
+        self.size = self._fixed = preamble.size
         if specs and model.binds_reasoning:
             # Adding a tool later would cost the model its reasoning and its cached prompt.
             self._show_pager()
@@ -142,7 +133,6 @@ class Conversation:
             self.size = self._fixed
             self.own.clear()
             self._all.clear()
-            self._messages.clear()
             self.say([], [*news, *self._opening])
         self.lock, head = lock, lock.head
         if head and head.position:
@@ -210,47 +200,48 @@ class Conversation:
     async def reply(self) -> Reply:
         """The model's next turn. A turn that the provider pauses is continued until it ends."""
         for _ in range(self.agent.max_turns):
-            reply = await self._ask()
+            arguments, self._shown = self._shown, {}
+            if self.turns:
+                arguments["turn"] = self.turns
+            may_compact = (self._unread or self.turns > 0) and self.own[-1].role == "user"
+            while True:
+                reply = await (turn := Turn(self, arguments, may_compact)).run()
+                ASKED_AT.set(turn.seq)
+                self.written, self.is_steered = (), turn.steered
+                if isinstance(reply, Reply):
+                    break
+                if isinstance(reply, Steering):
+                    self._steer(reply)
+                elif isinstance(reply, Overflow):
+                    await self._compact(reply)
+                    may_compact = False
+                else:
+                    self._stop(reply)
+            self._take(reply)
             if reply.stop != "pause":
-                return replace(reply, parts=self.own[-1].parts)
+                whole = self.own[-1].parts
+                return reply if whole is reply.parts else replace(reply, parts=whole)
         raise OncewardError(
             "agent.max_turns",
             f"The provider paused one turn {self.agent.max_turns} times. "
             "Raise max_turns and resume.",
         )
 
-    async def _ask(self) -> Reply:
-        arguments, self._shown = self._shown, {}
-        if self.turns:
-            arguments["turn"] = self.turns
-        may_compact = (self._unread or self.turns > 0) and self.own[-1].role == "user"
-        while True:
-            reply = await (turn := Turn(self, arguments, may_compact)).run()
-            self.written, self.is_steered = (), turn.steered
-            if isinstance(reply, Reply):
-                break
-            if isinstance(reply, Steering):
-                self._steer(reply)
-            elif isinstance(reply, Overflow):
-                await self._compact(reply)
-                may_compact = False
-            else:
-                self._stop(reply)
+    def _take(self, reply: Reply) -> None:
+        usage = reply.usage
         self.turns += 1
-        self.usage += reply.usage
-        is_counted = reply.usage.input_tokens > 0
+        self.usage = usage if self.usage is _NOTHING else self.usage + usage
+        is_counted = usage.input_tokens > 0
         for part in reply.parts:
             if isinstance(part, Text):
                 self.citations += part.citations
             # With its own tools, a provider counts the conversation again after each use of one.
-            is_counted &= not isinstance(part, ProviderBlock)
+            elif isinstance(part, ProviderBlock):
+                is_counted = False
         self._heard = []
-        self._add(Message("assistant", reply.parts))
+        self._add(Message("assistant", reply.parts), Size(usage.tokens) if is_counted else None)
         if reply.stop != "refusal":
             self._accepted = len(self._all)
-        if is_counted:
-            self.size = Size(reply.usage.tokens)
-        return reply
 
     def _stop(self, cut: Cut) -> NoReturn:
         self.usage += cut.usage
@@ -258,15 +249,17 @@ class Conversation:
             self._add(Message("assistant", cut.parts))
         raise interrupted()
 
-    def _add(self, message: Message) -> None:
+    def _add(self, message: Message, counted: Size | None = None) -> None:
+        """`counted` is the size of the whole conversation with it, if a provider has said."""
         append(self._all, message)
-        self._show(message)
+        self._show(message, counted)
 
-    def _show(self, message: Message) -> None:
+    def _show(self, message: Message, counted: Size | None = None) -> None:
         append(self.own, message)
-        append(self._messages, message)
+        if self._messages:
+            append(self._messages, message)
         self.hash = digest(self.hash, message)
-        self.size = Size(self.size.tokens, self.size.fresh + weigh(message.parts))
+        self.size = counted or Size(self.size.tokens, self.size.fresh + weigh(message.parts))
 
     def _offer_pager(self) -> None:
         self.tools.setdefault(PAGER.name, Pager(self._whole, self.agent.max_result))
@@ -274,9 +267,9 @@ class Conversation:
 
     def _show_pager(self) -> None:
         """List the pager among the request's tools. It is no part of the hash."""
-        tools = self._request.tools
+        tools = self._specs
         if all(tool.name != PAGER.name for tool in tools):
-            self._request = replace(self._request, tools=[*tools, PAGER])
+            self._specs = [*tools, PAGER]
             self.size += Size(0, len(dumps(PAGER)) + (0 if tools else HIDDEN_PROMPT_BYTES))
 
     async def _whole(self, context: CallContext, id: str) -> str | None:
@@ -289,8 +282,12 @@ class Conversation:
             await self.lock.hold(context)
             if self._unread:
                 past = await self.lock.history(context)
-                self._messages[:], self._unread = extend([*past.messages], self.own), False
-        return self._request
+                self._messages, self._unread = extend([*past.messages], self.own), False
+        self._messages = self._messages or [*self.own]
+        agent = self.agent
+        return Request(
+            self._messages, agent.instructions, self._specs, self._schema, agent.settings
+        )
 
     @property
     def threshold(self) -> float:
@@ -321,7 +318,6 @@ class Conversation:
         kept = self.own[len(self.own) - plan.keep :]
         self.own, self._messages, self.size = [], [], self._fixed
         self.compacted, self._unread, self.older = True, False, ""
-        self._request = replace(self._request, messages=self._messages)
         for message in (Message("user", (told, *self._opening)), *kept):
             self._show(message)
 
@@ -333,7 +329,7 @@ class _Request(ModelCall):
 
     def decode(self, record: Record) -> Any:
         if not record.value.get("interrupted"):
-            return super().decode(record)
+            return self.reply_in(record)
         return replace(msgspec.convert(record.value, Cut), usage=record.usage or Usage())
 
     def token(self, record: Record) -> int:

@@ -49,9 +49,8 @@ async def run_task(
     check_on_busy(on_busy, session)
     lock = None if session is None else lock_for(run, session, services.sessions, opening, on_busy)
     tools, output = await _gather_tools(agent) if agent.tools else {}, Output(agent.output)
-    conversation = Conversation(
-        agent, services.models.bind(agent.model), tools, output.schema, opening
-    )
+    model = services.models.bind(agent.model)
+    conversation = Conversation(agent, model, tools, output.schema, opening, services.preambles)
     first = digest(conversation.hash, session) if session else conversation.hash
     name = f"agent {label}" if label else "an agent"
     id = identifier(run.first_line, site.branch.path, first, site.branch.occurrence("task" + first))

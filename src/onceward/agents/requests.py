@@ -10,7 +10,6 @@ import msgspec
 from onceward.agents.budget import Account
 from onceward.agents.messages import BYTES_PER_TOKEN, text_bytes
 from onceward.agents.services import SERVICES
-from onceward.calls.effects import ASKED_AT
 from onceward.execution.context import Call, CallContext
 from onceward.journal.entries import Record, Sent
 from onceward.journal.writer import Item
@@ -36,30 +35,25 @@ class ModelCall(Call):
         self.model, self.accounts = model, accounts
         self.name, self.spec, self.arguments = model.id, spec, arguments
 
-    async def run(self) -> Any:
-        reply = await super().run()
-        ASKED_AT.set(self.seq)
-        return reply
-
     async def ask(self, context: CallContext, request: Request, most_input: int) -> dict[str, Any]:
         """The reply as JSON data. `most_input` is the most tokens that `request` can hold."""
         bill = _Bill(self, context, _need(self.model, request, most_input))
+        send, reply = context.run.batch if self.batch is None else self.batch, None
         try:
-            reply = await self._from_batch(context, request, most_input, bill)
+            if send or context.index.has_batches:
+                reply = await self._from_batch(context, request, most_input, bill, send)
             reply = reply or await self.model.complete(request, context.text, bill)
             context.record.usage = reply.usage
         finally:
-            await bill.close()
+            if self.accounts:
+                await bill.close()
         data: dict[str, Any] = msgspec.to_builtins(Reply(reply.parts, reply.stop))
         return data
 
     async def _from_batch(
-        self, context: CallContext, request: Request, most_input: int, bill: _Bill
+        self, context: CallContext, request: Request, most_input: int, bill: _Bill, send: bool
     ) -> Reply | None:
         """A call that wants no batch still takes the reply that an earlier batch has for it."""
-        send = context.run.batch if self.batch is None else self.batch
-        if not send and not context.index.has_batches:
-            return None
         from onceward.agents.batches.asking import BatchedCall
 
         services = SERVICES.get()
@@ -72,6 +66,10 @@ class ModelCall(Call):
         return await call.reply(need, services.meter.accounts, send=send)
 
     def decode(self, record: Record) -> Any:
+        return self.reply_in(record)
+
+    @staticmethod
+    def reply_in(record: Record) -> Reply:
         reply = msgspec.convert(record.value, Reply)
         return Reply(reply.parts, reply.stop, record.usage or Usage())
 
@@ -79,7 +77,7 @@ class ModelCall(Call):
         """Only what the reply says counts, so an edit that changes no reply changes no history."""
         if record.kind != self.kind:
             return 0
-        reply = self.decode(record)
+        reply = self.reply_in(record)
         texts = [part.text for part in reply.parts if isinstance(part, Text)]
         return token(texts, [(call.name, call.arguments) for call in reply.calls], reply.stop)
 

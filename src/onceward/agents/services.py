@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from onceward.agents.budget import Account, Meter
+from onceward.agents.preambles import Preambles
 from onceward.agents.resources import Resources
 from onceward.agents.roster import Retention
 from onceward.agents.sessions.lock import SessionCache
@@ -77,6 +78,10 @@ class Services:
     @cached_property
     def meter(self) -> Meter:
         return Meter(self._execution.run, self._execution.index)
+
+    @cached_property
+    def preambles(self) -> Preambles:
+        return Preambles()
 
     @cached_property
     def batches(self) -> BatchPool:

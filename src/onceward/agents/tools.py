@@ -125,6 +125,7 @@ class ToolUse(StepCall):
             self.asked_at = ASKED_AT.get()
         self._reply_at = ASKED_AT.get()
         self._past_gates: CallContext | None = None
+        self._was_started: bool | None = None
         if (uses := USES.get()) is not None:
             uses.append(self)
 
@@ -136,6 +137,8 @@ class ToolUse(StepCall):
             return True
         if self._past_gates:
             return self.effect != "once" or self._past_gates.protected
+        if self._was_started is not None:
+            return self._was_started
         if self.effect == "once" or self._reply_at > execution.index.last:
             return False
         # It records no intent, so an earlier execution may have started it, unless it had to wait.
@@ -154,6 +157,8 @@ class ToolUse(StepCall):
 
     def finish(self) -> None:
         super().finish()
+        # The context refers back to this call, and a cycle would wait for the collector.
+        self._was_started, self._past_gates = self.may_have_run, None
         if self._has_slot:
             self._has_slot = False
             self._slots.release()

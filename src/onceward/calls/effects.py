@@ -164,10 +164,11 @@ class EffectCall(Unrepeatable):
         if self.doubt:
             return self.doubt_gate(self.shown(self.doubt))
         # A gate that was shown stands, even when its cause has gone, since a denial must hold.
-        if repeat := self.opened("repeat"):
+        has_gates = self.site.execution.gates.known
+        if has_gates and (repeat := self.opened("repeat")):
             return repeat
         earlier = self.earlier if self.influence == "effect" else None
-        approval = self.opened("approval")
+        approval = self.opened("approval") if has_gates else None
         if approval and (
             not earlier or (approval.decision and approval.decision.verdict == "deny")
         ):
@@ -238,10 +239,11 @@ class EffectCall(Unrepeatable):
 
     async def pass_gates(self, context: CallContext) -> bool:
         """Whether the call may run. If it may not, the record holds what a person decided."""
-        if self.influence == "effect" and take_recorded(context):
-            return False
-        if self.influence == "effect" and not self.doubt:
-            await self.search(context)
+        if self.influence == "effect":
+            if self.site.execution.run.fork and take_recorded(context):
+                return False
+            if not self.doubt:
+                await self.search(context)
         gate = self.gate()
         return gate is None or await self.pass_gate(context, gate, self._earlier)
 
@@ -303,12 +305,12 @@ class EffectCall(Unrepeatable):
         try:
             await self.prepare(context)
             await context.may_start()
-            if self.influence == "effect":
+            if self.influence == "effect" and (self.is_cleanup or context.index.earlier):
                 await self._announce(context)
             if self.effect == "once":
                 await self._intend(context, claim)
             value = await self.execute(context)
-            if restored := self._restored:
+            if self.undone_by and (restored := self._restored):
                 # The body may pass a new result on, to a question or through a shared variable.
                 same = not context.record.error and dumps(value) == dumps(restored.value)
                 context.record.token = restored.token

@@ -8,7 +8,7 @@ import inspect
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Never, cast, get_args
 
 from onceward.calls.callbacks import Callback
@@ -95,6 +95,7 @@ class PlainStep(Subject):
         self.retries = 0 if effect == "once" else retries
         self.signature = Signature(function, self.name)
         self._check_types()
+        self.needs_admission = bool(concurrency or rate) or not self.signature.is_async
         if once_per is not None and effect != "once":
             raise OncewardError(
                 "step.invalid", f"{self.name} has once_per, so its effect must be 'once'."
@@ -115,10 +116,14 @@ class PlainStep(Subject):
         needs = self.signature.dependencies.items()
         return {name: await context.provide(dependency.provider) for name, dependency in needs}
 
-    async def invoke(self, arguments: dict[str, Any], thread: Thread | None) -> Any:
+    def invoke(self, arguments: dict[str, Any], thread: Thread | None) -> Awaitable[Any]:
         """Run the function: on `thread`, unless it is async."""
         if thread is None:
-            return await self.signature.call(arguments)
+            running: Awaitable[Any] = self.signature.call(arguments)
+            return running
+        return self._invoke_on(thread, arguments)
+
+    async def _invoke_on(self, thread: Thread, arguments: dict[str, Any]) -> Any:
         value = await thread.run(self._invoke_sync, arguments)
         return await value if inspect.isawaitable(value) else value
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import random
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from typing import Any
 
 from onceward.calls.admission import Admission
@@ -24,7 +24,7 @@ from onceward.errors import OncewardError
 from onceward.execution.context import CallContext
 from onceward.journal.entries import IndexedIntent, IndexedRecord, Record, StepFunction, Upgrade
 from onceward.records import Difference, Earlier
-from onceward.replay.calls import here
+from onceward.replay.calls import Comparison, here
 from onceward.replay.memory import Reach
 from onceward.values.keys import ATOMS, describe, digest
 from onceward.values.stored_errors import freeze
@@ -61,7 +61,7 @@ class StepCall(EffectCall):
         if step.is_users:
             self.function, self._reach = identify(step, classes, execution)
         self.is_narrow = not (self.function and self.function.keeps_history)
-        self._admission = Admission()
+        self._admission = Admission() if step.needs_admission else None
         self.nested: dict[str, int] = {}
         """How many times the function has called each other step, in its present attempt."""
 
@@ -93,18 +93,24 @@ class StepCall(EffectCall):
     def mismatch(self, stored: IndexedRecord | IndexedIntent) -> str:
         if stored.inputs != self.inputs and not _is_format_1(stored):
             return "an argument changed in a way that is not shown: a secret, a type or an order"
-        new = self.function
-        old = new and stored.code != new.id and self._function_of(stored)
-        return other_function(old, new) if old and new else ""
+        comparison = stored.code != self.code() and self._compared_with(stored)
+        return comparison.other if comparison else ""
+
+    def _compared_with(self, stored: IndexedRecord | IndexedIntent) -> Comparison | None:
+        """Every record of a nightly job may have a function that another process described."""
+        known, key = self.site.execution.comparisons, (stored.code, self.code(), self.name)
+        if key not in known and (old := self._function_of(stored)) and (new := self.function):
+            # Naming the result's classes imports pydantic, so that waits until there is an edit.
+            edit = edit_between(old, new) and edit_between(old, new, self.step.result_classes)
+            known[key] = Comparison(other_function(old, new), edit or change_around(old, new))
+        return known.get(key)
 
     def outdates(self, record: IndexedRecord) -> str:
         new = self.function
         if new and record.code != new.id:
-            if old := self._function_of(record):
-                if why := edit_between(old, new, self.step.result_classes) or change_around(
-                    old, new
-                ):
-                    return why
+            if comparison := self._compared_with(record):
+                if comparison.outdated:
+                    return comparison.outdated
             elif record.code != self._format_1_code():
                 return "its code changed"
         return super().outdates(record)
@@ -169,11 +175,14 @@ class StepCall(EffectCall):
     def encode(self, value: Any) -> Any:
         return self.step.signature.result.encode(value, f"{self.name} ran, but its result")
 
-    async def perform(self, context: CallContext) -> Any:
+    def perform(self, context: CallContext) -> Coroutine[Any, Any, Any]:
         self.check_result_type()
         if self.step.once_per:
-            return await KeyedCall(self, context, lambda: self.step.key_of(self.values)).perform()
-        return await super().perform(context)
+            return KeyedCall(self, context, self._once_key).perform()
+        return super().perform(context)
+
+    def _once_key(self) -> str:
+        return self.step.key_of(self.values)
 
     def check_changes(self, record: Record) -> None:
         if self._reach and not self._has_run:
@@ -185,10 +194,12 @@ class StepCall(EffectCall):
         self._provided = (
             await self.step.provide(context) if self.step.signature.dependencies else {}
         )
-        await self._admission.wait(self.step, context)
+        if self._admission:
+            await self._admission.wait(self.step, context)
 
     def finish(self) -> None:
-        self._admission.release()
+        if self._admission:
+            self._admission.release()
 
     def execute(self, context: CallContext) -> Coroutine[Any, Any, Any]:
         return self._watch(context, self._reach) if self._reach else self._execute(context)
@@ -213,12 +224,7 @@ class StepCall(EffectCall):
                 break
             except Exception as error:
                 if attempt < step.retries:
-                    self._admission.release()
-                    backoff = min(FIRST_BACKOFF * 2 ** min(attempt, 10), MAX_BACKOFF)
-                    await context.clock.sleep(backoff * random.uniform(0.5, 1))
-                    await self._admission.wait(step, context)
-                    await context.may_start()
-                    self.nested.clear()
+                    await self._back_off(context, attempt)
                     attempt += 1
                 elif self.hands_over_errors and not (self._may_go_on or context.abandoned):
                     context.record.error, context.record.handled = freeze(error), True
@@ -229,17 +235,29 @@ class StepCall(EffectCall):
             return None
         return self.encode(value)
 
-    async def attempt(self) -> Any:
-        step, values = self.step, self.values | self._provided
-        if step.timeout is None:
-            return await step.invoke(values, self._admission.thread)
+    async def _back_off(self, context: CallContext, attempt: int) -> None:
+        if self._admission:
+            self._admission.release()
+        backoff = min(FIRST_BACKOFF * 2 ** min(attempt, 10), MAX_BACKOFF)
+        await context.clock.sleep(backoff * random.uniform(0.5, 1))
+        if self._admission:
+            await self._admission.wait(self.step, context)
+        await context.may_start()
+        self.nested.clear()
+
+    def attempt(self) -> Awaitable[Any]:
+        step, thread = self.step, self._admission.thread if self._admission else None
+        running = step.invoke(self.values | self._provided, thread)
+        return running if step.timeout is None else self._within(step.timeout, running)
+
+    async def _within(self, seconds: float, running: Awaitable[Any]) -> Any:
         try:
-            async with loop_timeout(step.timeout) as limit:
-                return await step.invoke(values, self._admission.thread)
+            async with loop_timeout(seconds) as limit:
+                return await running
         except TimeoutError:
             if limit.expired():
                 self._may_go_on = self.effect == "once"
-                raise TimeoutError(f"{step.name} took over {step.timeout:g} s") from None
+                raise TimeoutError(f"{self.step.name} took over {seconds:g} s") from None
             raise
 
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import msgspec
 
-from onceward.agents.conversation import HIDDEN_PROMPT_BYTES
+from onceward.agents.preambles import HIDDEN_PROMPT_BYTES
 from onceward.agents.requests import ModelCall
 from onceward.agents.services import SERVICES, payers
 from onceward.durable.conversations import Conversation

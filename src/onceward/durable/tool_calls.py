@@ -97,7 +97,11 @@ class ToolCall(StepCall):
         self._provided |= self._context_values
 
     async def attempt(self) -> Any:
-        return await (await_on(self._loop, super().attempt()) if self._loop else super().attempt())
+        return await (await_on(self._loop, self._attempt()) if self._loop else self._attempt())
+
+    async def _attempt(self) -> Any:
+        """A coroutine, so that none of the function runs before it is on its own loop."""
+        return await super().attempt()
 
     def outdates(self, record: IndexedRecord) -> str:
         # A library either shows an exception to the model or raises it. Only the second is retried.

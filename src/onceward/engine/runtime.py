@@ -44,6 +44,7 @@ from onceward.models.config import Config
 from onceward.models.protocol import Model
 from onceward.records import Failure, Status
 from onceward.replay.calls import here
+from onceward.replay.collector import COLLECTOR, OBJECTS_PER_RUN
 from onceward.replay.replayer import Workload
 from onceward.stores.protocol import (
     Batch,
@@ -189,10 +190,11 @@ class Runtime:
             execution = here().execution
             services = Services(execution, models, child_runs, self.retention, self.resources)
             services.waits_for_batches = waits
-            SERVICES.set(services)
+            providing = SERVICES.set(services)
             RUNTIME.set(self)
             SLOT.set(slot)
             output = await output_or_restart(program.execute(arguments))
+            SERVICES.reset(providing)  # Otherwise the run would be a cycle, and be freed late.
             if isinstance(output, Restart) and run.fork:
                 return output._replace(sessions=services.sessions.forked.to_carry())
             return output
@@ -220,10 +222,12 @@ class Runtime:
         """Keep `lease` for as long as `task` executes its run."""
         self.heartbeat.hold(lease)
         self.tasks[task] = lease
+        COLLECTOR.expect(self, OBJECTS_PER_RUN * len(self.tasks))
         task.add_done_callback(self._forget)
 
     def _forget(self, task: asyncio.Task[RunRow]) -> None:
         lease = self.tasks.pop(task)
+        COLLECTOR.expect(self, OBJECTS_PER_RUN * len(self.tasks))
         self.heartbeat.drop(lease)
         self.supervisors.pop(task, None)
         self.leaving.discard(task)

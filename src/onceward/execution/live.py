@@ -172,6 +172,7 @@ class LiveExecution(Replayer):
         if is_leaving or not all(x.call.rests_empty_handed for x in self._live.values()):
             return False
         self._writer.close()
+        self.loop.rest()
         state.alarms.pause()
         state.parking_alarms.pause()
         return True
@@ -200,6 +201,7 @@ class LiveExecution(Replayer):
 
     def close(self) -> None:
         self._writer.close()
+        self.state.on_rest = self.state.attention.set
         for task in [*self.state.expendable, *(context.task for context in self._live.values())]:
             task.cancel()
         super().close()
@@ -272,9 +274,10 @@ class LiveExecution(Replayer):
         if not (self._follows or self._check_path()):
             return False  # Nothing is written, since other code may yet follow the run.
         # While only reads are being rechecked, one entry can list all that came out the same.
-        rechecking = self._reuses.has_confirmed and all(call.is_recheck for call in self.unstarted)
-        if not rechecking or self.committed or self._committing or self._cancel_due:
-            self.flush_reused()
+        if (reuses := self._reuses).records or reuses.upgrades:
+            rechecking = reuses.has_confirmed and all(call.is_recheck for call in self.unstarted)
+            if not rechecking or self.committed or self._committing or self._cancel_due:
+                self.flush_reused()
         if self._cancel_due:
             # Results that are on their way come first, as they will on a replay.
             if deliverable := not (self.committed or self._committing):
@@ -298,7 +301,7 @@ class LiveExecution(Replayer):
                 self._first_calls = self._first_calls or calls
             for call in calls:
                 if not call.future.done():
-                    self.start(cast(Call, call))
+                    self.start(call)  # type: ignore[arg-type]
         return False
 
     def _check_path(self) -> bool:
@@ -337,7 +340,8 @@ class LiveExecution(Replayer):
 
     def start(self, call: Call) -> CallContext:
         """Perform a call that has its key and its future."""
-        self.explainer.explain(call)
+        if self.index.earlier:
+            self.explainer.explain(call)
         self._declare(call)
         context = self._live[call] = CallContext(self.state, call)
         self.state.performing += 1
@@ -449,7 +453,7 @@ class LiveExecution(Replayer):
 
     def _release_committed(self) -> None:
         """Release what a commit made durable, without waiting for another turn of the loop."""
-        if self.committed and self.idle:
+        if self.committed and not self._scheduled:
             self.drive_now()
 
 

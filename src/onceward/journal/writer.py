@@ -202,7 +202,7 @@ class Writer:
         self._store, self._part, self._on_fault = store, part, on_fault
         self._lease, self._on_durable = lease, on_durable
         self.extent, self._timeout = extent, timeout
-        self.on_commit: Callable[[], None] = lambda: None
+        self.on_commit: Callable[[], None] = _ignore
         """Called after the `done` of a batch's items, and never inside a task."""
         self._loop = asyncio.get_running_loop()
         self._queue: list[Item] = []
@@ -253,13 +253,15 @@ class Writer:
 
     def close(self) -> None:
         self.closed = True
+        self.on_commit = self._on_fault = _ignore  # They would keep the run in memory.
         for pending in (self._timer, self._watchdog, self._flight and self._flight[0]):
             if pending:
                 pending.cancel()
 
     def _fail(self, error: BaseException) -> None:
+        on_fault = self._on_fault
         self.close()
-        self._on_fault(error)
+        on_fault(error)
 
     def _expire(self) -> None:
         self._timer = None
@@ -357,6 +359,10 @@ class Writer:
             return self._fail(fault)
         self._send()
         self.on_commit()
+
+
+def _ignore(*_: object) -> None:
+    pass
 
 
 def _tell(items: list[Item], conflict: Conflict | None) -> None:

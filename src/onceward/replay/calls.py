@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextvars import Context, ContextVar
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -27,7 +27,7 @@ from onceward.journal.runs import RunRow
 from onceward.records import GateKind
 from onceward.replay.branches import Branch, Influence
 from onceward.replay.index import ReplayIndex
-from onceward.replay.loop import WorkflowLoop, in_workflow
+from onceward.replay.loop import WorkflowLoop, running_loop
 from onceward.replay.memory import Memory, Reach
 from onceward.replay.signals import JournaledSignals
 from onceward.values.codecs import plain
@@ -40,6 +40,15 @@ Policy = Literal["read", "idempotent", "once", "fact", "pure"]
 match but is never rechecked or voided, and a "pure" call needs only its key."""
 Identified = tuple[StepFunction, Reach | None]
 """A step's function, and the memory that it can change, if there is any."""
+
+
+class Comparison(NamedTuple):
+    """How a step's function differs from that of a stored call."""
+
+    other: str
+    """Why it is another function, if it is."""
+    outdated: str
+    """Why that call's result is stale, if it is."""
 
 
 class Code(Protocol):
@@ -72,6 +81,8 @@ class Execution(ABC):
     """The names of the steps and tools that it has called, or offered to a model."""
     functions: dict[object, Identified]
     """What it has found out about the function of each step."""
+    comparisons: dict[tuple[str, str, str], Comparison]
+    """By the ids of a stored function and a present one, and the step's name."""
     tool_objects: dict[str, dict[object, tuple[int, object]]]
     """Numbers the step objects whose functions look alike, in the order of their first calls."""
     fingerprints: set[Fingerprint]
@@ -142,8 +153,13 @@ class Execution(ABC):
         """Go on with the body at the host loop's next turn."""
 
     @abstractmethod
-    def request(self, call: ReplayedCall, site: CallSite) -> asyncio.Future[Any]:
-        """Give the call its key. The future gets its result, from a record or from a live call."""
+    def request(
+        self, call: ReplayedCall, site: CallSite, is_awaited: bool = False
+    ) -> asyncio.Future[Any]:
+        """Give the call its key. The future gets its result, from a record or from a live call.
+
+        With `is_awaited`, the running task does nothing more until it has that result.
+        """
 
     @abstractmethod
     def classify(self, call: ReplayedCall) -> None:
@@ -182,7 +198,7 @@ CALL_SITE: ContextVar[CallSite] = ContextVar("onceward.call_site")
 
 
 def here() -> CallSite:
-    if not in_workflow():
+    if type(running_loop()) is not WorkflowLoop:
         raise OncewardError(
             "workflow.outside",
             "This can only be used in a workflow's body, not in a step or outside a run.",
@@ -246,7 +262,7 @@ class ReplayedCall:
         # exceptions that its callers are handling. After a bare yield they are visible again.
         site = here()
         execution = site.execution
-        future = execution.request(self, site)
+        future = execution.request(self, site, True)
         try:
             if execution.is_troubled and not (self.cause or future.done()):
                 await asyncio.sleep(0)

@@ -104,7 +104,8 @@ class ReplayIndex:
         """Attempts that were billed and gave no reply. `paid` includes them."""
         self.latest: dict[str, int] = {}
         """For a key, the position of its last intent."""
-        self._doubts: dict[str, list[IndexedIntent]] = {}
+        self.doubts: dict[str, list[IndexedIntent]] = {}
+        """By key, the intents whose results were never recorded."""
 
     @classmethod
     async def of(cls, entries: list[Entry], run: RunRow) -> ReplayIndex:
@@ -163,7 +164,7 @@ class ReplayIndex:
         await self._rank(reuses)
         for intent in intents.values():
             if intent.record is None:
-                self._doubts.setdefault(intent.key, []).append(intent)
+                self.doubts.setdefault(intent.key, []).append(intent)
                 if intent.run_id == self.run.id:
                     self.own_doubts[intent.key] = intent
 
@@ -268,12 +269,8 @@ class ReplayIndex:
         """Whether a recheck was asked for after the last run that recorded or reused it."""
         return max(record.run.created_at, record.reused_at) < self.run.recheck_from
 
-    def doubts(self, key: str) -> list[IndexedIntent]:
-        """The intents under this key whose results were never recorded."""
-        return self._doubts.get(key, [])
-
     def take_doubt(self, doubt: IndexedIntent) -> None:
-        self._doubts[doubt.key].remove(doubt)
+        self.doubts[doubt.key].remove(doubt)
         self.own_doubts.pop(doubt.key, None)
         self.executions.close(doubt.seq)
 

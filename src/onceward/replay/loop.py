@@ -24,12 +24,13 @@ from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from onceward.errors import OncewardError
+from onceward.replay.collector import COLLECTOR, OBJECTS_PER_TASK
 from onceward.values.stored_errors import error_at, line_of
 
 log = logging.getLogger("onceward")
 
 MAX_ROUNDS = 2_000_000
-_set_running, _get_running = asyncio._set_running_loop, asyncio._get_running_loop
+_set_running, running_loop = asyncio._set_running_loop, asyncio._get_running_loop
 _WAKE_SLEEPER = asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
 
 
@@ -104,7 +105,10 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         """Run callbacks, and say whether it fell idle before the `time.monotonic()` deadline."""
         if self.stuck and not self._closed:
             raise self.stuck
-        ready, host = self.ready, _get_running()
+        if not (ready := self.ready):
+            self._rounds = 0
+            return True
+        host = running_loop()
         _set_running(self)
         try:
             while ready:
@@ -125,13 +129,25 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         self._rounds = 0
         return True
 
+    def is_idle_but_for_caller(self) -> bool:
+        """Whether the loop would fall idle, and stay so, if the running task began to wait."""
+        if self.ready or self.held or self.stuck:
+            return False
+        self._rounds = 0
+        return not asyncio.current_task(self)._must_cancel  # type: ignore[union-attr]
+
     def unfinished(self) -> list[asyncio.Task[Any]]:
         self._tasks = [task for task in self._tasks if not task.done()]
         return list(self._tasks)
 
+    def rest(self) -> None:
+        """Its run has parked or ended, so it starts no more tasks for now."""
+        COLLECTOR.expect(self, 0)
+
     def discard(self) -> None:
         """Unwind what is still waiting. The caller answers no further call."""
         self._closed = True
+        self.rest()
         self._rounds = 0
         for _ in range(8):
             self.held = None
@@ -178,6 +194,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         asyncio.Task.__init__(task, coro, loop=self, **options)
         if len(self._tasks) >= self._prune_at:
             self._prune_at = 2 * len(self.unfinished()) + 64
+            COLLECTOR.expect(self, 0 if self._closed else OBJECTS_PER_TASK * self._prune_at)
         self._tasks.append(task)
         return task
 
@@ -223,11 +240,11 @@ def _never_idle(spinning: asyncio.Handle) -> OncewardError:
 
 
 def in_workflow() -> bool:
-    return type(_get_running()) is WorkflowLoop
+    return type(running_loop()) is WorkflowLoop
 
 
 def in_event_loop() -> bool:
-    return _get_running() is not None
+    return running_loop() is not None
 
 
 def _ordered_set(items: Iterable[Any] = ()) -> Any:

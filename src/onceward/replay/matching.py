@@ -17,7 +17,7 @@ def match(index: ReplayIndex, call: ReplayedCall) -> IndexedRecord | None:
         call.why = call.mismatch(record) if follows_the_same(call, record) else _HISTORY_CHANGED
         call.previous = record if call.why else None
         return None if call.why else record
-    for doubt in reversed(index.doubts(call.key)):
+    for doubt in reversed(index.doubts.get(call.key, ())):
         if follows_the_same(call, doubt) and not call.mismatch(doubt):
             index.take_doubt(doubt)
             call.doubt, call.why = doubt, "it was started, and its result was never recorded"

@@ -54,7 +54,7 @@ class Replayer(Execution):
         self.run, self.index, self.gates, self.clock = run, index, gates, clock
         self.program, self._body = workload.program, workload.body
         self.code_version = workload.version
-        self.after_replay, self.held_bytes = {}, {}
+        self.after_replay, self.held_bytes, self.comparisons = {}, {}, {}
         self.open_branches, self.positional, self.tools = set(), set(), set()
         self.functions, self.tool_objects, self.fingerprints = {}, {}, set()
         self.loop = WorkflowLoop(run.line, index.began_at, workload.set_timer)  # type: ignore[abstract]
@@ -75,6 +75,7 @@ class Replayer(Execution):
         self.halted = False
         """Set when the run is to be queued again. The body stays where it is, and is never idle."""
         self._begun = self._scheduled = False
+        self._slice_ends = 0.0
         self._context = contextvars.copy_context()
 
     @cached_property
@@ -100,9 +101,9 @@ class Replayer(Execution):
 
     async def _root(self) -> Any:
         branch = Branch(self.index.root)
-        CALL_SITE.set(CallSite(self, branch))
+        entered = CALL_SITE.set(CallSite(self, branch))
         try:
-            return await self._body()
+            output = await self._body()
         except Exception as error:
             self.blame(branch, error)
             self._note_cleanups(error)
@@ -113,12 +114,16 @@ class Replayer(Execution):
                 task.cancel()
             if strays:
                 await asyncio.gather(*strays, return_exceptions=True)
+        CALL_SITE.reset(entered)  # Otherwise the run would be a cycle, and be freed late.
+        return output
 
     def cancel_body(self) -> None:
         self.cancelled = self.is_troubled = True
         self.main.cancel()
 
-    def request(self, call: ReplayedCall, site: CallSite) -> asyncio.Future[Any]:
+    def request(
+        self, call: ReplayedCall, site: CallSite, is_awaited: bool = False
+    ) -> asyncio.Future[Any]:
         branch = site.branch
         call.site, call.history, call.basis = site, branch.history, branch.basis
         call.key = f"{branch.path}:{call.spec}:{branch.occurrence(call.spec)}"
@@ -129,7 +134,8 @@ class Replayer(Execution):
         if self.closed:
             future.cancel()
             return future
-        self.classify(call)
+        if call.influence == "effect" or self.cancelled:
+            self.classify(call)
         record = self.find(call)
         if record is not None:
             try:
@@ -142,11 +148,23 @@ class Replayer(Execution):
                     self._reuse(call, record, value)
                 else:
                     heappush(self._replayable, (*record.rank, call, record, value))
+                    if is_awaited and self._is_next(record):
+                        self._release_replayed()
                 return future
         self.unstarted.append(call)
         for timeout in TIMEOUTS.get():
             timeout.cover(call)
         return future
+
+    def _is_next(self, record: IndexedRecord) -> bool:
+        """Whether `_drive` would release it as soon as its task waited, so that it need not."""
+        return (
+            self._replayable[0][4] is record
+            and not (record.error or record.changed or self.is_troubled)
+            and not (self.due or self.halted or self.is_replaying_elsewhere)
+            and time.monotonic() < self._slice_ends
+            and self.loop.is_idle_but_for_caller()
+        )
 
     def find(self, call: ReplayedCall) -> IndexedRecord | None:
         return match(self.index, call)
@@ -197,7 +215,8 @@ class Replayer(Execution):
         self._scheduled = True  # What the body does meanwhile needs no further turn.
         if self.halted:
             return
-        until, loop = time.monotonic() + SLICE_SECONDS, self.loop
+        loop = self.loop
+        until = self._slice_ends = time.monotonic() + SLICE_SECONDS
         try:
             while loop.advance(until) and time.monotonic() < until:
                 if self.is_replaying_elsewhere or self.closed:
@@ -310,9 +329,12 @@ class Replayer(Execution):
 
     def close(self) -> None:
         self.closed = True
+        self.loop.rest()
         if self._begun and not self.main.done():
             # From a callback, since a task cannot be stepped from inside another.
             self.host_loop.call_soon(self._discard, context=self._context)
+        else:
+            self.loop.unfinished()  # It lets go of the body's task, which refers back to it.
 
     def _discard(self) -> None:
         self.loop.discard()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -116,6 +116,8 @@ def as_reply(said: Any, request: Request) -> Reply:
 
 
 def _parts(said: Any, request: Request) -> tuple[Part, ...]:
+    if isinstance(said, str):
+        return (Text(said),)
     several = isinstance(said, tuple) or (
         isinstance(said, list) and any(isinstance(item, Part) for item in said)
     )
@@ -182,6 +184,12 @@ class _Snapshot(Sequence[Message]):
     def __getitem__(self, index: Any) -> Any:
         at = range(self._length)[index]
         return [self._messages[i] for i in at] if isinstance(at, range) else self._messages[at]
+
+    def __iter__(self) -> Iterator[Message]:
+        return map(self._messages.__getitem__, range(self._length))
+
+    def __reversed__(self) -> Iterator[Message]:
+        return map(self._messages.__getitem__, range(self._length - 1, -1, -1))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)

@@ -65,6 +65,8 @@ class Codec:
         self._untyped = annotation is Any or annotation is object
         self.is_plain = self._untyped or any(self.annotation is kind for kind in _JSON_TYPES)
         """Whether its values are JSON data that no code of the user's validates."""
+        self._atoms = {kind for kind in ATOMS if self._untyped or kind is self.annotation}
+        """The types whose values are stored as they are."""
 
     @cached_property
     def _adapter(self) -> Adapter:
@@ -123,6 +125,8 @@ class Codec:
 
     def encode(self, value: Any, where: str) -> Any:
         """The stored form of `value`. `where` names it in a refusal."""
+        if type(value) in self._atoms:
+            return value
         if self._fits_as_it_is(value) and (data := _json_copy(value)) is not _NOT_JSON:
             return patched(data)
         self.check()
@@ -177,6 +181,8 @@ class Codec:
 
     def decode(self, stored: Any) -> Any:
         """The value that `encode` was given. Raises `ValueError` when it no longer fits."""
+        if type(stored) in self._atoms:
+            return stored
         if not _is_patched(stored):
             return self.load(stored)
         patch, data = stored[_PATCH], stored["json"]

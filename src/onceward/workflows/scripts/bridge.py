@@ -43,6 +43,7 @@ class SchemaCodec(Codec):
     is_plain = True
 
     def __init__(self, schema: Any) -> None:
+        self._atoms = set()
         self.schema = Output(bounded_schema(schema)).plain
 
     def load(self, data: Any) -> Any:
