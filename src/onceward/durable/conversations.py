@@ -62,7 +62,8 @@ class Conversations:
 
     def of(self, request: WireRequest) -> Conversation | None:
         """The one whose last tool calls `request` answers."""
-        found = [c for c in self._open if all(id in request.content for id in c.call_ids)]
+        find = request.content.rfind  # The newest messages come last.
+        found = [c for c in self._open if all(find(id) >= 0 for id in c.call_ids)]
         if len(found) > 1:  # Some servers use the same ids in every conversation.
             prompt, instructions = request.prompts[:1], request.instructions
             found.sort(key=lambda c: (c.prompt != prompt, c.instructions != instructions))
