@@ -4,8 +4,8 @@
 
 It needs the `dev` extra, and `dbos` and `dbos-openai-agents` as benchmarks/requirements.txt pins
 them. A turn is one request to a loopback provider, which is in another process, and one tool call.
-Both engines store to SQLite. The ways of running the agent alternate in one process, and each
-figure is the median of the differences from the plain agent in the same round.
+Both engines store to SQLite. The ways of running the agent take turns in one process, in a shuffled
+order. Each figure is the median of the differences from the plain agent in the same round.
 """
 
 import argparse
@@ -14,6 +14,8 @@ import json
 import sys
 import tempfile
 import time
+from itertools import count
+from random import Random
 from statistics import median
 
 from benchmarks import harness
@@ -79,10 +81,12 @@ async def measure(library, rounds):
         ways = {"plain": build(record, False), "dbos": on_dbos}
         ways |= {effect: on_onceward(effect) for effect in EFFECTS}
         times = {way: [] for way in ways}
+        # Each prompt has a length of its own, or a way would find its prices worked out already.
+        chance, lengths = Random(0), count(1)
         for round in range(-2, rounds):
-            for way, run in ways.items():
+            for way in chance.sample(list(ways), len(ways)):
                 start = time.process_time()
-                assert await run("Count. " * (round + 3)) == "Done."
+                assert await ways[way]("Count. " * next(lengths)) == "Done."
                 times[way] += [(time.process_time() - start) * 1000 / TURNS] * (round >= 0)
     return times
 
