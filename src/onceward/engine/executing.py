@@ -74,13 +74,12 @@ class _Grant:
             return run
         if parking := runtime.executions.get(run.parked_by):  # It is about to become warm.
             await asyncio.wait([parking], timeout=PARKING_SECONDS)
+        warm = None
         if known:  # It may hold decisions that came with the grant, and that nothing else tells of.
             runtime.warm.drop(lease.scope, lease.line)
-        done: Supervisor | RunRow
-        if warm := runtime.warm.take(lease, run, self._program, self._launch()):
-            done = await self._wake(*warm, run)
         else:
-            done = await self._replay(run, known)
+            warm = runtime.warm.take(lease, run, self._program, self._launch())
+        done = await (self._wake(*warm, run) if warm else self._replay(run, known))
         del known, warm  # Its index may be large, and a run that restarts may never end.
         while isinstance(done, Supervisor) and done.restart:
             done = await self._replay(done.run, None, done)
@@ -121,7 +120,7 @@ class _Grant:
             await self._give_up(run, error)
             raise
         if not known.index.last and not known.gates.known:
-            note_version(run, self._program, version)
+            note_version(run, workload.fingerprint, version)
         state = RunState(self._environment(), lease, run, known.index, known.gates)
         execution = LiveExecution(state, workload)
         execution.can_stay_warm &= runtime.warm.limit > 0

@@ -130,7 +130,8 @@ class Launcher:
         run.rev += 1
 
     async def begin(self, run: RunRow, program: Program[Any]) -> asyncio.Task[RunRow]:
-        note_version(run, program, version_of(program))
+        body = program.fingerprint()
+        note_version(run, body, version_of(program, body))
         lease = await self.acquire(None, run, lambda: run.put("arguments"))
         return launch(self.runtime, lease, run, program, known=Known(ReplayIndex(run), Gates()))
 

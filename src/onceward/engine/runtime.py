@@ -199,7 +199,8 @@ class Runtime:
                 return output._replace(sessions=services.sessions.forked.to_carry())
             return output
 
-        return Workload(body, program, set_timer, version_of(program))
+        code = program.fingerprint()
+        return Workload(body, program, code, set_timer, version_of(program, code))
 
     def _model_of(self, run: RunRow) -> str | Model:
         """A model object in hand comes before the run's own model, except in a fork."""

@@ -54,9 +54,6 @@ class Comparison(NamedTuple):
 class Code(Protocol):
     """The code of the program that a run executes."""
 
-    def fingerprint(self) -> Fingerprint:
-        """Of its body, without the steps that it calls."""
-
     def format_1_code(self) -> str:
         """The hash by which format 1 knew it."""
 
@@ -73,6 +70,8 @@ class Execution(ABC):
     main: asyncio.Task[Any]
     """The task of the body itself."""
     program: Code
+    body: Fingerprint
+    """Of the program's body, without the steps that it calls."""
     open_branches: set[str]
     """The paths of the branches that have been forked and have not ended."""
     positional: set[str]
@@ -111,10 +110,6 @@ class Execution(ABC):
     @cached_property
     def signals(self) -> JournaledSignals:
         return JournaledSignals(self.index, self.open_branches)
-
-    @cached_property
-    def body(self) -> Fingerprint:
-        return self.program.fingerprint()
 
     @cached_property
     def memory(self) -> Memory:

@@ -161,7 +161,8 @@ class ReplayIndex:
             if timer.state == "parked" and begin.created_at in self._awake:
                 timer.state = "set"
         self.lost = attempts.lost()
-        await self._rank(reuses)
+        if reuses:
+            await self._rank(reuses)
         for intent in intents.values():
             if intent.record is None:
                 self.doubts.setdefault(intent.key, []).append(intent)
@@ -241,10 +242,7 @@ class ReplayIndex:
 
     async def _rank(self, reuses: list[_Reuse]) -> None:
         """Place each reused record where the last run to reuse it released it."""
-        unplaced, released = (
-            set(self.records if reuses else ()),
-            sum(len(x.records) for x in reuses) + 1,
-        )
+        unplaced, released = set(self.records), sum(len(x.records) for x in reuses) + 1
         own: list[IndexedRecord] = []
         for reuse in reversed(reuses):
             placed = unplaced.intersection(reuse.records)

@@ -30,6 +30,7 @@ from onceward.replay.loop import HANDLING, SetTimer, WorkflowLoop
 from onceward.replay.matching import match
 from onceward.replay.stopping import missed_wait
 from onceward.values.codecs import summarise
+from onceward.values.fingerprints import Fingerprint
 
 SLICE_SECONDS = 0.005
 """How long a workflow may keep the host's loop from heartbeats and other runs."""
@@ -40,6 +41,7 @@ class Workload(NamedTuple):
 
     body: Callable[[], Awaitable[Any]]
     program: Code
+    fingerprint: Fingerprint
     set_timer: SetTimer
     version: str = ""
     """Of the code, as a run's row keeps it."""
@@ -53,7 +55,7 @@ class Replayer(Execution):
     ) -> None:
         self.run, self.index, self.gates, self.clock = run, index, gates, clock
         self.program, self._body = workload.program, workload.body
-        self.code_version = workload.version
+        self.body, self.code_version = workload.fingerprint, workload.version
         self.after_replay, self.held_bytes, self.comparisons = {}, {}, {}
         self.open_branches, self.positional, self.tools = set(), set(), set()
         self.functions, self.tool_objects, self.fingerprints = {}, {}, set()

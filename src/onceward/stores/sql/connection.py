@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
+from functools import cache
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -68,11 +69,13 @@ class Connection(ABC):
 
     def values(self, args: Args, types: Sequence[str], rows: Values) -> str:
         """`rows` as the source of an insert."""
+        has_due = types[-1] == "due"
         for row in rows:
             args += row
-            if types[-1] == "due" and row[-1] is not None:
+            if has_due and row[-1] is not None:
                 args[-1] += self.clock
-        return "VALUES " + ",".join([f"({','.join('?' * len(types))})"] * len(rows))
+        row_of_marks = f"({'?,' * (len(types) - 1)}?)"
+        return f"VALUES {f'{row_of_marks},' * (len(rows) - 1)}{row_of_marks}"
 
     def among(self, args: Args, table: Table, keys: Values) -> str:
         """A condition that holds for the rows with these keys."""
@@ -92,8 +95,7 @@ class Connection(ABC):
         """The end of an insert that replaces the rows that exist, or else leaves them alone."""
         if not replace:
             return " ON CONFLICT DO NOTHING"
-        changes = ", ".join([f"{column} = excluded.{column}" for column in table.rest])
-        return f" ON CONFLICT ({', '.join(table.key)}) DO UPDATE SET {changes}"
+        return _replacing(table)
 
     async def end(self, how: str) -> None:
         await self.execute(how)
@@ -114,3 +116,9 @@ class Connection(ABC):
 
 
 Operation = Callable[[Connection], Awaitable[T]]
+
+
+@cache
+def _replacing(table: Table) -> str:
+    changes = ", ".join(f"{column} = excluded.{column}" for column in table.rest)
+    return f" ON CONFLICT ({', '.join(table.key)}) DO UPDATE SET {changes}"

@@ -16,6 +16,7 @@ from onceward.stores.state import RowId
 _MAX_ROWS = 2500
 _MAX_BYTES = 4 * 1024 * 1024
 _LARGEST = 2**63 - 1
+_LISTING_ORDER = attrgetter("at", "key")
 _ROW = "kind, name, data, rev, parent, state, topic, sort_at"
 _FENCES = Table(LEASES.name, (*LEASES.key, "epoch", "holder"), (), ("text", "text", "int", "text"))
 _DATA_COLUMN = {table.name: (table.key + table.rest).index("data") for table in (ENTRIES, ROWS)}
@@ -131,10 +132,12 @@ async def find(db: Connection, scope: str, query: Query) -> list[Row]:
 
 
 def _select_rows(db: Connection, args: Args, scope: str, query: Query) -> str:
-    filters = {"parent": query.parent, "state": query.state, "topic": query.topic}
-    filters = {name: value for name, value in filters.items() if value is not None}
-    terms = [f"{name} = ?" for name in ("scope", "kind", *filters)]
-    args += scope, query.kind, *filters.values()
+    terms = ["scope = ? AND kind = ?"]
+    args += scope, query.kind
+    for name, value in ("parent", query.parent), ("state", query.state), ("topic", query.topic):
+        if value is not None:
+            terms.append(f"{name} = ?")
+            args.append(value)
     if query.past is not None:
         terms.append(db.past(args, "<" if query.newest_first else ">", *query.past))
     order = "sort_at DESC, name DESC" if query.newest_first else "sort_at, name"
@@ -202,7 +205,7 @@ async def snapshot(
             rows[source].append(Row(*found[1:9]))
     entries.sort(key=itemgetter(0))
     for query, listed in zip(wanted, rows, strict=True):
-        listed.sort(key=attrgetter("at", "key"), reverse=query.newest_first)
+        listed.sort(key=_LISTING_ORDER, reverse=query.newest_first)
     return Moment(lease, rows, entries, earlier)
 
 

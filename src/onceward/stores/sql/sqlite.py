@@ -12,7 +12,8 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, cast
 from weakref import WeakSet
@@ -67,6 +68,7 @@ class SqliteConnection(Connection):
         self.path = path
         self.in_use = threading.Lock()
         self._raw: sqlite3.Connection | None = None
+        self._checkpointer: sqlite3.Connection | None = None
         self._busy_seconds = 0.0
 
     @property
@@ -76,9 +78,9 @@ class SqliteConnection(Connection):
         return self._raw
 
     def close(self) -> None:
-        if self._raw:
-            self._raw.close()
-            self._raw = None
+        for raw in filter(None, (self._checkpointer, self._raw)):
+            raw.close()
+        self._raw = self._checkpointer = None
 
     def perform(self, operation: Operation[T], busy_seconds: float) -> T:
         """Run `operation` on this thread, waiting up to `busy_seconds` for other processes."""
@@ -101,9 +103,10 @@ class SqliteConnection(Connection):
         without the write lock, and so do FULL and TRUNCATE when they cannot get it. So this
         connection takes the lock and a second one checkpoints.
         """
-        with self.in_use, self.raw, closing(_connect(self.path)) as second:
+        with self.in_use, self.raw:
+            self._checkpointer = self._checkpointer or _connect(self.path)
             self.raw.execute("BEGIN IMMEDIATE")
-            second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            self._checkpointer.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def vacuum(self) -> None:
         """Rewrite every page. Even with `secure_delete`, a page can keep rows that it gave up."""
@@ -169,8 +172,12 @@ class SqliteConnection(Connection):
 
     def lookup(self, args: Args, table: Table, keys: Values, lock: bool) -> str:
         source = self.values(args, table.types[: len(table.key)], keys)
-        match = " AND ".join([f"{name} = column{n}" for n, name in enumerate(table.key, 1)])
-        return f"({source}) CROSS JOIN {table.name} ON {match}"
+        return f"({source}) CROSS JOIN {table.name} ON {_matching(table.key)}"
+
+
+@cache
+def _matching(key: tuple[str, ...]) -> str:
+    return " AND ".join([f"{name} = column{n}" for n, name in enumerate(key, 1)])
 
 
 def _connect(path: str) -> sqlite3.Connection:

@@ -32,7 +32,7 @@ _NOW = 0.0
 class EncodedBatch:
     """A batch, with a list of records ready to insert for each of its `Append`s."""
 
-    __slots__ = ("appends", "batch")
+    __slots__ = ("appends", "batch", "only_appends")
 
     def __init__(self, batch: Batch, compressor: Compressor) -> None:
         self.batch = batch
@@ -43,14 +43,20 @@ class EncodedBatch:
                 self.appends.append(
                     [(key, e.seq, e.part, e.kind, compress(e.data)) for e in write.entries]
                 )
+        self.only_appends = len(self.appends) == len(batch.writes)
 
 
 async def commit(db: Connection, group: Sequence[EncodedBatch]) -> Outcome:
     # Appends have no revision to compare, so one insert that checks the fences is enough. If it
     # is refused, as it also is when a batch names no holder, the transaction checks each batch.
-    if db.appends_in_one_statement and all(len(x.appends) == len(x.batch.writes) for x in group):
-        entries = [record for x in group for records in x.appends for record in records]
-        fences = {(x.batch.scope, *x.batch.fence, x.batch.holder) for x in group if x.batch.fence}
+    if db.appends_in_one_statement and all(x.only_appends for x in group):
+        entries: list[_Record] = []
+        fences = set()
+        for encoded in group:
+            for records in encoded.appends:
+                entries += records
+            if fence := (batch := encoded.batch).fence:
+                fences.add((batch.scope, *fence, batch.holder))
         if await queries.append_fenced(db, sorted(entries, key=_POSITION), sorted(fences)):
             return {}, False
     return await db.atomically(_check_and_write, group)
@@ -151,11 +157,12 @@ def _writes(
 async def _write(db: Connection, writes: list[Statement], accepted: list[EncodedBatch]) -> None:
     """Run `writes`, and the batches' appends and drops in their order."""
     entries: list[_Record] = []
-    keep_existing = db.on_conflict(ENTRIES, replace=False)
 
     async def flush() -> None:
-        appends = queries.insert(db, ENTRIES, sorted(entries, key=_POSITION), keep_existing)
-        await db.execute_all(writes + appends)
+        if entries:
+            ordered, keep_existing = sorted(entries, key=_POSITION), db.on_conflict(ENTRIES, False)
+            writes.extend(queries.insert(db, ENTRIES, ordered, keep_existing))
+        await db.execute_all(writes)
         writes.clear()
         entries.clear()
 
