@@ -66,7 +66,7 @@ async def run_task(
     listens = prompt_is_mail or (bool(agent.tools) and any(map(_reads_mail, agent.tools)))
     around = AROUND_CALLS.set(lock.interrupter) if lock else None
     limit = None if agent.timeout is None else asyncio.timeout(agent.timeout)
-    outcome = Outcome(id, error=_STOPPED)
+    outcome = None
     try:
         try:
             async with limit or _NO_LIMIT:
@@ -83,7 +83,7 @@ async def run_task(
             raise
         finally:
             if lock:
-                await lock.leave(conversation.addition(outcome))
+                await lock.leave(conversation.addition(outcome or Outcome(id, error=_STOPPED)))
             else:
                 services.sessions.finished[session] = conversation.hash
         return TaskResult(value, id, session, outcome.usage, citations=outcome.citations)

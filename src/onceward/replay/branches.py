@@ -85,6 +85,8 @@ class Branch:
 
     def effects_received(self) -> list[int]:
         """Its `records`, with those of the branches that it has joined."""
+        if not self.forks:
+            return self.records
         return [*self.records, *(x for fork in self.forks for xs in fork.values() for x in xs)]
 
     def take_earlier_forks(self) -> list[int]:

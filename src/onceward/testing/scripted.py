@@ -56,10 +56,11 @@ class ScriptedModel:
         self._script = script if callable(script) else self._in_order(list(script))
 
     async def complete(self, request: Request, on_text: OnText | None = None) -> Reply:
-        request = replace(request, messages=_Snapshot(request.messages))
-        self.requests.append(request)
-        said = self._script(request)
-        reply = as_reply(await said if inspect.isawaitable(said) else said, request)
+        self.requests.append(kept := replace(request, messages=_Snapshot(request.messages)))
+        said = self._script(kept)
+        if type(said) is not str and inspect.isawaitable(said):
+            said = await said
+        reply = as_reply(said, request)
         if on_text and (text := reply.text):
             on_text(text)
         return reply

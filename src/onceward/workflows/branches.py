@@ -203,6 +203,7 @@ class _Fork:
         if self._limit:
             branch.slots[-1].end()
             self._start_in_turn()
-            self._start_early()
+            if self._limit.lenders:
+                self._start_early()
         if not self._running and not self._joined.done():
             self._joined.set_result(None)
