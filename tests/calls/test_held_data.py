@@ -1,12 +1,14 @@
 """What a step holds is looked at anew for each call, although its description is kept."""
 
+import copy
 import functools
+import sys
 from types import SimpleNamespace
 
 import pytest
 from pydantic import BaseModel, PrivateAttr
 
-from onceward import Engine, step, workflow
+from onceward import Agent, Engine, step, tool, workflow
 
 
 class Private(BaseModel):
@@ -87,3 +89,45 @@ async def test_a_change_makes_the_record_stale(make):
         assert (run.output, (await engine.resume(run, dry_run=True)).live) == ("old", [])
         change()
         assert (await engine.resume(run)).output == "new"
+
+
+async def test_an_agent_can_be_copied_after_its_tool_has_run(engine):
+    @tool(effect="read")
+    async def name() -> str:
+        """Name a module."""
+        return functools.__name__
+
+    @workflow
+    async def names(ctx) -> str:
+        return await name()
+
+    await engine.run(names())
+    [copied] = copy.deepcopy(Agent("", tools=[name])).tools
+    assert await copied.function() == "functools"
+
+
+JOB = """
+import config
+from onceward import step, workflow
+
+class Job:
+    def __init__(self): self.counters, self.size = [config.Counter()], 3
+    async def scale(self, n: int) -> int: return n * self.size
+
+scale = step(Job().scale)
+
+@workflow
+async def other(ctx): return await scale(5)
+
+@workflow
+async def priced(ctx): return await scale(1), await ctx.ask("Go on?")
+"""
+
+
+async def test_a_step_is_described_alike_whichever_run_calls_it_first(load, engine):
+    counter = "class Counter:\n    size = 0\n    def add(self): self.size += 1"
+    priced = load(app=JOB, config=counter)
+    await engine.run(sys.modules["app"].other())
+    run = await engine.run(priced())
+    load()
+    assert (await engine.recover(run, answer={run.gates[0].id: "yes"})).output == (3, "yes")

@@ -1,5 +1,6 @@
 """What a step changes in memory is never silently missing after a replay."""
 
+import linecache
 import textwrap
 
 import pytest
@@ -56,6 +57,20 @@ def adder(sink):
 """
 SENT = "SENT = []\n@step\ndef send(x: str) -> None: SENT.append(x)"
 STATE = "STATE = {'calls': 0, 'url': 'u'}\n@step\ndef call() -> None: STATE['calls'] += 1"
+NOTEBOOK = """
+STATE = {}
+def ignore(): return ""
+def read(): return STATE.get("word", "")
+@step
+async def fill() -> None: STATE["word"] = "filled"
+@step
+async def use() -> str: return helper()
+@workflow
+async def fills(ctx) -> str:
+    await fill()
+    await ctx.ask("Go on?")
+    return await use()
+"""
 NESTED = "found = []\n@step\ndef add(x: str) -> None: found.append(x)\n"
 
 
@@ -266,6 +281,25 @@ async def test_a_call_that_changed_no_data_of_the_run_is_replayed(case, through_
 
 async def test_a_global_that_the_body_also_changes_is_missed_in_another_process(through_a_park):
     run = await through_a_park(SENT, "SENT.clear()\nawait send('a')", "return SENT", fresh=True)
+    assert run.error.code == "step.changed_memory"
+
+
+async def test_a_helper_that_is_defined_anew_may_become_a_globals_reader(engine):
+    def cells(helper):
+        names = {"step": step, "workflow": workflow, "__name__": "cell"}
+        exec(compile(NOTEBOOK, file, "exec"), names)
+        names["helper"] = names[helper]
+        return names
+
+    file = "<notebook>"
+    linecache.cache[file] = 0, None, NOTEBOOK.splitlines(True), file
+    first = cells("ignore")
+    await engine.run(first["fills"]())
+    first["helper"] = first["read"]
+    first["STATE"].clear()
+    parked = await engine.run(first["fills"]())
+    await engine.answer(parked.gates[0], "yes")
+    run = await engine.recover(parked, workflow=cells("read")["fills"])
     assert run.error.code == "step.changed_memory"
 
 

@@ -32,6 +32,8 @@ class _Sighting(NamedTuple):
     contents: Contents
     reached: Fingerprint
     body: Fingerprint
+    other_steps: Fingerprint | None
+    """The body with its steps, if this one changes a global that they may read."""
     arguments_hash: str
     """The run's, if it matters."""
     is_plain: bool
@@ -45,7 +47,12 @@ class _Sighting(NamedTuple):
             and (not self.arguments_hash or self.arguments_hash == execution.arguments_hash)
             and self.contents.is_current
             and self.reached.is_current
+            and (self.other_steps is None or self.other_steps.is_current)
         )
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """A deep copy of a step starts with none, since this holds modules."""
+        return type(None), ()
 
 
 class Subject(Composite):
@@ -118,7 +125,8 @@ def _sighting(step: Subject, classes: Sequence[Any], execution: Execution) -> _S
         known = execution.functions[key] = function, reach if is_watched else None
     identified = known[0], known[1] and known[1]._replace(function=step.function)
     arguments = execution.arguments_hash if known[0].arguments or known[0].version else ""
-    seen = step.function, classes, contents, reached, execution.body, arguments, is_plain
+    others = execution.body.with_steps() if _changed_globals(reached) else None
+    seen = step.function, classes, contents, reached, execution.body, others, arguments, is_plain
     return _Sighting(identified, *seen)
 
 
@@ -135,9 +143,13 @@ def _changed_for_the_body(
     return [place for place in shared if place[1] in changes]
 
 
+def _changed_globals(step: Fingerprint) -> list[tuple[Any, str]]:
+    return [place for place in step.mutables.values() if place[1] in step.changes]
+
+
 def _changed_for_other_steps(step: Fingerprint, body: Fingerprint) -> list[tuple[Any, str]]:
     """The globals that the step changes, and that the code of another step only reads."""
-    changed = [place for place in step.mutables.values() if place[1] in step.changes]
+    changed = _changed_globals(step)
     others = body.with_steps().functions - step.functions - body.functions if changed else ()
     read = {name for facts in others for name in facts.globals - facts.changes}
     return [place for place in changed if place[1] in read]

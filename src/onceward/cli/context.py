@@ -159,7 +159,7 @@ def _import_engine() -> None:
     import onceward.engine  # noqa: F401
 
     gc.freeze()
-    # Listings and exports make many objects, and Python's default of 700 scans them over and over.
+    # A wide `map` keeps many objects alive, and Python's default of 700 scans them over and over.
     gc.set_threshold(20_000)
     gc.enable()
 

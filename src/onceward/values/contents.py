@@ -81,6 +81,8 @@ class Contents:
         self._open: set[int] = set()
         self._objects = 0
         self._changed: set[str] = set()
+        self._noted: dict[int, set[str]] = {}
+        """By id, the parts of `_changed` that it has come across itself."""
         self.code: list[Any] = []
         """The functions, classes, modules and composites."""
         self.mutable = False
@@ -285,6 +287,7 @@ class Contents:
             self._note(_source_of(filename).changed_names)
 
     def _note(self, changed: set[str]) -> None:
+        self._noted[id(changed)] = changed
         if not self._changed:
             self._changed = changed  # It is shared, and so never changed in place.
         elif changed is not self._changed:
@@ -297,6 +300,8 @@ class Contents:
     def _merge(self, seen: _Sight) -> str:
         inner = seen.contents
         assert inner
+        for changed in inner._noted.values():
+            self._note(changed)
         self.code += inner.code
         self.held += inner.held
         self.mutable |= inner.mutable
@@ -329,7 +334,6 @@ def _first_sight(value: Any, by: Contents | None) -> _Sight:
         inner = Contents(by._home, apart=not isinstance(value, (*_CONTAINERS, tuple)))
         inner._open, inner._changed = by._open, by._changed
         seen.hash = digest(type(value).__name__, inner._inside(value))
-        by._changed = inner._changed
         inner._looks.clear()
         inner.code, seen.contents = list({id(item): item for item in inner.code}.values()), inner
     _sights[id(value)] = seen
