@@ -42,6 +42,14 @@ def noise(seq):
     return Append("line", [entry(seq, data=f'"{os.urandom(4000).hex()}"'.encode())])
 
 
+async def test_a_batch_that_cannot_be_encoded_fails_alone(store):
+    bad = Append("line", [entry(2, data="not bytes" * 50)])
+    outcomes = await asyncio.gather(
+        commit(store, noise(1)), commit(store, bad), return_exceptions=True
+    )
+    assert (outcomes[0], outcomes[1].code, await positions(store)) == (None, "store.failed", [1])
+
+
 async def test_commits_are_synced_to_a_write_ahead_log(store):
     assert await on_writer(store, "PRAGMA journal_mode") == [("wal",)]
     assert await on_writer(store, "PRAGMA synchronous") == [(2,)]

@@ -100,8 +100,8 @@ class SqlStore(ABC):
         try:
             # Compressing a whole group at once takes half as long as compressing between steps.
             group = [EncodedBatch(batch, self._compressor) for batch in batches]
-        except UnicodeError as error:
-            raise store_error(self.url, "failed", error) from None
+        except Exception as error:  # Halving the group then finds the batch that caused it.
+            raise store_error(self.url, "failed", error) from error
         refusals, hint = await self._run_write(lambda db: transactions.commit(db, group))
         if hint:
             self._listeners.hint()
