@@ -1,6 +1,8 @@
 """Effects in `except` and `finally` blocks: they are finished, and never forgotten."""
 
 import asyncio
+import contextlib
+import itertools
 
 import pytest
 from msgspec.structs import replace
@@ -71,6 +73,56 @@ async def test_after_a_refund_a_resume_asks_about_the_charge(shape, engine, log)
         await engine.approve(gate)
         assert (await engine.resume(run)).status == "completed"
         assert log == ["charge", "refund", "charge", "ship"]
+
+
+async def after_a_timeout():
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(0.001):
+            await asyncio.Future()
+
+
+async def after_a_task_that_raises():
+    async def fail():
+        raise KeyError
+
+    with contextlib.suppress(KeyError):
+        await asyncio.create_task(fail())
+
+
+async def after_a_cancel_of_its_own():
+    with contextlib.suppress(asyncio.CancelledError):
+        asyncio.current_task().cancel()
+        await asyncio.sleep(0)
+    asyncio.current_task().uncancel()
+
+
+@pytest.mark.parametrize(
+    ("mishap", "shape"),
+    [
+        *itertools.product([after_a_timeout, after_a_task_that_raises], ["call", "task", "branch"]),
+        (after_a_cancel_of_its_own, "call"),
+    ],
+)
+async def test_a_refund_is_cleanup_although_its_helper_caught_an_error_first(
+    mishap, shape, engine, act, log
+):
+    async def undo(ctx):
+        await mishap()
+        wrap = {"call": lambda x: x, "task": asyncio.ensure_future, "branch": ctx.parallel}[shape]
+        await wrap(act("refund"))
+
+    @workflow
+    async def order(ctx) -> None:
+        await act("charge")
+        try:
+            raise OSError("Out of stock.")
+        except OSError:
+            await undo(ctx)
+            raise
+
+    run = await engine.run(order())
+    [gate] = (await engine.resume(run)).gates
+    assert (gate.kind, gate.arguments, log) == ("repeat", {"name": "charge"}, ["charge", "refund"])
 
 
 @pytest.mark.parametrize("shape", ["a spawned agent", "no except block"])

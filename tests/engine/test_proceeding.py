@@ -152,3 +152,21 @@ async def test_an_answers_event_shows_it_as_given_whatever_the_workflow_does_wit
         run = await engine.run(extend())
         await engine.recover(run, answer={run.gates[0].id: ["one"]})
     assert set(shown) == {"None", "['one']"}
+
+
+@pytest.mark.parametrize("type", ["log", "reused"])
+async def test_a_task_that_an_observer_starts_is_no_part_of_the_run(type):
+    forwarded = []
+
+    def observe(event):
+        if event.type == type:
+            forwarded.append(asyncio.create_task(asyncio.to_thread(str, event.type)))
+
+    @workflow
+    async def logs(ctx) -> None:
+        ctx.log("Starting")
+        await ctx.now()
+
+    async with Engine("memory:", on_event=observe) as engine:
+        await engine.resume(await engine.run(logs()))
+    assert set(await asyncio.gather(*forwarded)) == {type}

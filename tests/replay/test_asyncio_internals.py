@@ -49,6 +49,25 @@ async def test_sleep_is_known_by_its_callback(monkeypatch):
     assert running.call_later.call_args.args[1] is loop._WAKE_SLEEPER
 
 
+async def test_a_task_is_woken_by_a_callback_that_only_asks_for_the_result():
+    future = asyncio.get_running_loop().create_future()
+    task = asyncio.ensure_future(asyncio.wait_for(future, None))
+    await asyncio.sleep(0)
+    [(wake, _)] = future._callbacks
+    future.remove_done_callback(wake)
+    future.set_exception(KeyError())
+    assert (wake.__name__, type(future._exception)) == ("task_wakeup", KeyError)
+    asyncio.get_running_loop().call_soon(wake, loop._Succeeded)
+    with pytest.raises(KeyError):
+        await task
+
+
+async def test_a_cancel_is_kept_for_a_task_that_waits_for_no_future():
+    task = asyncio.ensure_future(asyncio.sleep(0))
+    task.cancel()
+    assert task._must_cancel is True
+
+
 async def test_a_task_can_be_dropped_quietly():
     assert asyncio.current_task()._log_destroy_pending is True
 

@@ -1,4 +1,4 @@
-"""Python's cycle collector: its threshold follows the work, and ended runs do not wait for it."""
+"""Python's cycle collector: a wide body postpones it, and ended runs do not wait for it."""
 
 import gc
 import weakref
@@ -9,51 +9,32 @@ from onceward import Engine, step, tool, workflow
 from onceward.replay.calls import here
 from onceward.testing import ScriptedModel, call
 
-thresholds = []
-
 
 @step(effect="read")
-async def look(index: int) -> None:
-    thresholds.append(gc.get_threshold()[0])
-
-
-@workflow
-async def wide(ctx, count: int, ending: str) -> None:
-    await ctx.map(look, range(count))
-    if ending == "parked":
-        await ctx.ask("First?")
-        await ctx.ask("Second?")
-    elif ending == "failed":
-        raise ValueError
+async def threshold(index: int) -> int:
+    return gc.get_threshold()[0]
 
 
 @pytest.fixture(autouse=True)
-def pythons_threshold():
+def programs_threshold():
     before = gc.get_threshold()
-    thresholds.clear()
-    gc.set_threshold(700)
     yield
     gc.set_threshold(*before)
 
 
-@pytest.mark.parametrize("ending", ["completed", "failed", "parked"])
-async def test_the_threshold_is_raised_for_a_wide_run_and_put_back(ending):
-    async with Engine("memory://") as engine:
-        run = await engine.run(wide(500, ending))
-        assert (run.status, gc.get_threshold()[0]) == (ending, 700)
-        assert min(thresholds) > 30_000
-        await engine.resume(run, dry_run=True)
-        if run.gates:
-            await engine.recover(run, answer={run.gates[0].id: "yes"})  # It parks warm.
-        assert gc.get_threshold()[0] == 700
+@pytest.mark.parametrize(
+    ("chosen", "count", "in_body"),
+    [(700, 500, 20_000), (700, 5, 700), (0, 500, 0), (1_000_000, 500, 1_000_000)],
+)
+async def test_only_a_wide_body_runs_under_a_higher_threshold(chosen, count, in_body):
+    @workflow
+    async def wide(ctx) -> tuple[set[int], int]:
+        return set(await ctx.map(threshold, range(count))), gc.get_threshold()[0]
 
-
-@pytest.mark.parametrize(("chosen", "count"), [(700, 5), (0, 500), (1_000_000, 500)])
-async def test_a_small_run_and_a_programs_own_choice_are_left_alone(chosen, count):
     gc.set_threshold(chosen)
     async with Engine("memory://") as engine:
-        await engine.run(wide(count, "completed"))
-    assert {*thresholds, gc.get_threshold()[0]} == {chosen}
+        assert (await engine.run(wide())).output == ({chosen}, in_body)
+    assert gc.get_threshold()[0] == chosen
 
 
 async def test_a_run_that_has_completed_is_freed_without_the_collector():

@@ -50,10 +50,10 @@ def branches_are_named_by_position(monkeypatch):
 def identical_requests_are_one_sample(monkeypatch):
     request = Replayer.request
 
-    def uncounted(self, call, place, *more):
+    def uncounted(self, call, place):
         if call.kind == "model":
             place.branch.counts.pop(call.spec, None)
-        return request(self, call, place, *more)
+        return request(self, call, place)
 
     monkeypatch.setattr(Replayer, "request", uncounted)
 

@@ -98,12 +98,14 @@ class StepCall(EffectCall):
 
     def _compared_with(self, stored: IndexedRecord | IndexedIntent) -> Comparison | None:
         """Every record of a nightly job may have a function that another process described."""
-        known, key = self.site.execution.comparisons, (stored.code, self.code(), self.name)
-        if key not in known and (old := self._function_of(stored)) and (new := self.function):
-            # Naming the result's classes imports pydantic, so that waits until there is an edit.
-            edit = edit_between(old, new) and edit_between(old, new, self.step.result_classes)
-            known[key] = Comparison(other_function(old, new), edit or change_around(old, new))
-        return known.get(key)
+        known, key = self.site.execution.comparisons, (stored.code, self.code())
+        if key in known or not ((old := self._function_of(stored)) and (new := self.function)):
+            return known.get(key)
+        if edit_between(old, new):  # Only now, since naming the result's classes imports pydantic.
+            edit = edit_between(old, new, self.step.result_classes)
+            return Comparison(other_function(old, new), edit or change_around(old, new))
+        known[key] = Comparison(other_function(old, new), change_around(old, new))
+        return known[key]
 
     def outdates(self, record: IndexedRecord) -> str:
         new = self.function

@@ -197,16 +197,13 @@ class Engine(Changes):
             invocation, self.owner, budget, timeout, idempotency_key, tags, batch
         )
         keyed = idempotency_key is not None
-
-        async def execute() -> RunRow | None:
-            """None if the key has started a run already."""
-            begun = await launcher.create(run, keyed, lambda: launcher.begin(run, program))
-            return None if isinstance(begun, RunRow) else await begun
-
         with waiting_for_batches(wait_for_batches):
-            if executed := await asyncio.shield(execute()):
-                return await self._view(executed, program)
-            return await self._recover(run.line, {}, program)
+            begun = await asyncio.shield(
+                launcher.create(run, keyed, lambda: launcher.begin(run, program))
+            )
+            if isinstance(begun, RunRow):
+                return await self._recover(begun.line, {}, program)
+        return await self._view(await asyncio.shield(begun), program)
 
     async def start(
         self,

@@ -44,7 +44,6 @@ from onceward.models.config import Config
 from onceward.models.protocol import Model
 from onceward.records import Failure, Status
 from onceward.replay.calls import here
-from onceward.replay.collector import COLLECTOR, OBJECTS_PER_RUN
 from onceward.replay.replayer import Workload
 from onceward.stores.protocol import (
     Batch,
@@ -223,12 +222,10 @@ class Runtime:
         """Keep `lease` for as long as `task` executes its run."""
         self.heartbeat.hold(lease)
         self.tasks[task] = lease
-        COLLECTOR.expect(self, OBJECTS_PER_RUN * len(self.tasks))
         task.add_done_callback(self._forget)
 
     def _forget(self, task: asyncio.Task[RunRow]) -> None:
         lease = self.tasks.pop(task)
-        COLLECTOR.expect(self, OBJECTS_PER_RUN * len(self.tasks))
         self.heartbeat.drop(lease)
         self.supervisors.pop(task, None)
         self.leaving.discard(task)

@@ -32,6 +32,7 @@ from onceward.jsontext import dumps
 from onceward.records import Event, Failure
 from onceward.replay.branches import Branch
 from onceward.replay.calls import CallSite, ReplayedCall, here
+from onceward.replay.loop import call_outside
 from onceward.replay.replayer import Replayer, Workload
 from onceward.replay.stopping import cleanup_failure, must_clean_up
 from onceward.stores.protocol import Conflict, Lease, oversize
@@ -172,7 +173,6 @@ class LiveExecution(Replayer):
         if is_leaving or not all(x.call.rests_empty_handed for x in self._live.values()):
             return False
         self._writer.close()
-        self.loop.rest()
         state.alarms.pause()
         state.parking_alarms.pause()
         return True
@@ -216,7 +216,7 @@ class LiveExecution(Replayer):
             self._writer.defer(Item("note", dumps(Note(type, text, now, site.phase))))
         if self._observers:
             event = Event(type=type, run_id=self.run.id, at=now, text=text, phase=site.phase)
-            self.state.emit(event)
+            call_outside(self.host_loop, partial(self.state.emit, event))
 
     def blame(self, branch: Branch, error: BaseException) -> None:
         super().blame(branch, error)

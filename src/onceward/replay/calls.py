@@ -80,8 +80,8 @@ class Execution(ABC):
     """The names of the steps and tools that it has called, or offered to a model."""
     functions: dict[object, Identified]
     """What it has found out about the function of each step."""
-    comparisons: dict[tuple[str, str, str], Comparison]
-    """By the ids of a stored function and a present one, and the step's name."""
+    comparisons: dict[tuple[str, str], Comparison]
+    """By the ids of a stored function and a present one that is no edit of it."""
     tool_objects: dict[str, dict[object, tuple[int, object]]]
     """Numbers the step objects whose functions look alike, in the order of their first calls."""
     fingerprints: set[Fingerprint]
@@ -94,8 +94,6 @@ class Execution(ABC):
     """True once the run has parked or stopped here. The body is then only being unwound."""
     can_stay_warm = True
     """False if its body holds something, such as a thread or a process, that a park must free."""
-    is_troubled = False
-    """Whether the body has been given a failure, or has been cancelled."""
     releases = 0
     """How many results the body has received."""
     is_busy_elsewhere = False
@@ -148,13 +146,8 @@ class Execution(ABC):
         """Go on with the body at the host loop's next turn."""
 
     @abstractmethod
-    def request(
-        self, call: ReplayedCall, site: CallSite, is_awaited: bool = False
-    ) -> asyncio.Future[Any]:
-        """Give the call its key. The future gets its result, from a record or from a live call.
-
-        With `is_awaited`, the running task does nothing more until it has that result.
-        """
+    def request(self, call: ReplayedCall, site: CallSite) -> asyncio.Future[Any]:
+        """Give the call its key. The future gets its result, from a record or from a live call."""
 
     @abstractmethod
     def classify(self, call: ReplayedCall) -> None:
@@ -253,24 +246,18 @@ class ReplayedCall:
     """The class of the exception that it raised, if it ran live in this execution."""
 
     async def run(self) -> Any:
-        # While a coroutine runs on from an exception that was thrown into it, Python hides the
-        # exceptions that its callers are handling. After a bare yield they are visible again.
         site = here()
         execution = site.execution
-        future = execution.request(self, site, True)
+        future = execution.request(self, site)
         try:
-            if execution.is_troubled and not (self.cause or future.done()):
-                await asyncio.sleep(0)
+            if execution.loop.has_thrown and not (self.cause or future.done()):
+                await asyncio.sleep(0)  # After it, the exceptions being handled are visible again.
                 execution.classify(self)
             return await future
         except asyncio.CancelledError:
             future.cancel()
             execution.abandon(self)
             raise
-        except Exception as raised:
-            error = raised
-        await asyncio.sleep(0)
-        raise error
 
     def decode(self, record: Record) -> Any:
         """The value that the workflow sees. A `ValueError` makes the record unusable."""

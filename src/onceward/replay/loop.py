@@ -21,10 +21,9 @@ from concurrent.futures import Future
 from contextvars import Context, ContextVar, copy_context
 from traceback import StackSummary
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 from onceward.errors import OncewardError
-from onceward.replay.collector import COLLECTOR, OBJECTS_PER_TASK
 from onceward.values.stored_errors import error_at, line_of
 
 log = logging.getLogger("onceward")
@@ -83,6 +82,25 @@ class NumberedTask(asyncio.Task[Any]):
     def __hash__(self) -> int:
         return self.number
 
+    def cancel(self, msg: Any = None) -> bool:
+        is_cancelling = super().cancel(msg)
+        if self._must_cancel:  # type: ignore[attr-defined]
+            cast(WorkflowLoop, self.get_loop()).has_thrown = True
+        return is_cancelling
+
+
+class _Succeeded:
+    """Shown to a task in place of the future that wakes it.
+
+    A task throws a future's exception into its coroutine, and until the next wait Python then hides
+    the exceptions that the outer coroutines are handling. A refund would not be known as cleanup.
+    If the task just goes on, the `await` raises that exception itself, and nothing is hidden.
+    """
+
+    @staticmethod
+    def result() -> None:
+        pass
+
 
 class WorkflowLoop(asyncio.AbstractEventLoop):
     def __init__(self, line: str, now: float, set_timer: SetTimer) -> None:
@@ -93,6 +111,8 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         """Set by a task that is about to yield: nothing else moves until this is done."""
         self.stuck: OncewardError | None = None
         """Why the run was failed while its code was running. The body must not go on."""
+        self.has_thrown = False
+        """Whether a task was cancelled while it waited for no future. See `_Succeeded`."""
         self._set_timer = set_timer
         self._tasks: list[asyncio.Task[Any]] = []
         # asyncio keeps all of a process's tasks in one set, so lines start at different numbers.
@@ -129,25 +149,18 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         self._rounds = 0
         return True
 
-    def is_idle_but_for_caller(self) -> bool:
-        """Whether the loop would fall idle, and stay so, if the running task began to wait."""
-        if self.ready or self.held or self.stuck:
-            return False
-        self._rounds = 0
-        return not asyncio.current_task(self)._must_cancel  # type: ignore[union-attr]
+    @property
+    def is_wide(self) -> bool:
+        """Whether it had many unfinished tasks when they were last counted."""
+        return self._prune_at > 256
 
     def unfinished(self) -> list[asyncio.Task[Any]]:
         self._tasks = [task for task in self._tasks if not task.done()]
         return list(self._tasks)
 
-    def rest(self) -> None:
-        """Its run has parked or ended, so it starts no more tasks for now."""
-        COLLECTOR.expect(self, 0)
-
     def discard(self) -> None:
         """Unwind what is still waiting. The caller answers no further call."""
         self._closed = True
-        self.rest()
         self._rounds = 0
         for _ in range(8):
             self.held = None
@@ -162,6 +175,8 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> asyncio.Handle:
+        if getattr(callback, "__name__", "") == "task_wakeup" and not _has_result(args[0]):
+            args = (_Succeeded,)
         handle = asyncio.Handle(callback, args, self, context)
         self.ready.append(handle)
         return handle
@@ -194,7 +209,6 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         asyncio.Task.__init__(task, coro, loop=self, **options)
         if len(self._tasks) >= self._prune_at:
             self._prune_at = 2 * len(self.unfinished()) + 64
-            COLLECTOR.expect(self, 0 if self._closed else OBJECTS_PER_TASK * self._prune_at)
         self._tasks.append(task)
         return task
 
@@ -224,6 +238,10 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
             log.error("In a workflow: %s", context["message"], exc_info=context.get("exception"))
 
 
+def _has_result(future: Any) -> bool:
+    return future._exception is None and not future.cancelled()
+
+
 def _never_idle(spinning: asyncio.Handle) -> OncewardError:
     task = getattr(spinning._callback, "__self__", None)  # type: ignore[attr-defined]
     coroutine: Any = task.get_coro() if isinstance(task, asyncio.Task) else None
@@ -241,6 +259,16 @@ def _never_idle(spinning: asyncio.Handle) -> OncewardError:
 
 def in_workflow() -> bool:
     return type(running_loop()) is WorkflowLoop
+
+
+def call_outside(host: asyncio.AbstractEventLoop, action: Callable[[], object]) -> None:
+    """Call it from a workflow's body, so that the tasks which it starts are no part of the run."""
+    inside = running_loop()
+    _set_running(host)
+    try:
+        action()
+    finally:
+        _set_running(inside)
 
 
 def in_event_loop() -> bool:

@@ -24,6 +24,7 @@ from onceward.journal.gates import Gates
 from onceward.journal.runs import RunRow
 from onceward.replay.branches import Branch
 from onceward.replay.calls import CALL_SITE, TIMEOUTS, CallSite, Code, Execution, ReplayedCall
+from onceward.replay.collector import collecting_rarely
 from onceward.replay.explain import Departure, Explainer, missed_gate, missed_record
 from onceward.replay.index import Rank, ReplayIndex
 from onceward.replay.loop import HANDLING, SetTimer, WorkflowLoop
@@ -77,7 +78,6 @@ class Replayer(Execution):
         self.halted = False
         """Set when the run is to be queued again. The body stays where it is, and is never idle."""
         self._begun = self._scheduled = False
-        self._slice_ends = 0.0
         self._context = contextvars.copy_context()
 
     @cached_property
@@ -120,12 +120,10 @@ class Replayer(Execution):
         return output
 
     def cancel_body(self) -> None:
-        self.cancelled = self.is_troubled = True
+        self.cancelled = True
         self.main.cancel()
 
-    def request(
-        self, call: ReplayedCall, site: CallSite, is_awaited: bool = False
-    ) -> asyncio.Future[Any]:
+    def request(self, call: ReplayedCall, site: CallSite) -> asyncio.Future[Any]:
         branch = site.branch
         call.site, call.history, call.basis = site, branch.history, branch.basis
         call.key = f"{branch.path}:{call.spec}:{branch.occurrence(call.spec)}"
@@ -150,23 +148,11 @@ class Replayer(Execution):
                     self._reuse(call, record, value)
                 else:
                     heappush(self._replayable, (*record.rank, call, record, value))
-                    if is_awaited and self._is_next(record):
-                        self._release_replayed()
                 return future
         self.unstarted.append(call)
         for timeout in TIMEOUTS.get():
             timeout.cover(call)
         return future
-
-    def _is_next(self, record: IndexedRecord) -> bool:
-        """Whether `_drive` would release it as soon as its task waited, so that it need not."""
-        return (
-            self._replayable[0][4] is record
-            and not (record.error or record.changed or self.is_troubled)
-            and not (self.due or self.halted or self.is_replaying_elsewhere)
-            and time.monotonic() < self._slice_ends
-            and self.loop.is_idle_but_for_caller()
-        )
 
     def find(self, call: ReplayedCall) -> IndexedRecord | None:
         return match(self.index, call)
@@ -217,8 +203,13 @@ class Replayer(Execution):
         self._scheduled = True  # What the body does meanwhile needs no further turn.
         if self.halted:
             return
-        loop = self.loop
-        until = self._slice_ends = time.monotonic() + SLICE_SECONDS
+        if self.loop.is_wide:
+            with collecting_rarely():
+                return self._drive_for_a_slice()
+        self._drive_for_a_slice()
+
+    def _drive_for_a_slice(self) -> None:
+        until, loop = time.monotonic() + SLICE_SECONDS, self.loop
         try:
             while loop.advance(until) and time.monotonic() < until:
                 if self.is_replaying_elsewhere or self.closed:
@@ -296,7 +287,6 @@ class Replayer(Execution):
                 if not record.handled:
                     self._failures[id(value)] = value
                     branch.failures += 1
-                    self.is_troubled = True
                 return call.future.set_exception(value)
         call.future.set_result(value)
 
@@ -331,7 +321,6 @@ class Replayer(Execution):
 
     def close(self) -> None:
         self.closed = True
-        self.loop.rest()
         if self._begun and not self.main.done():
             # From a callback, since a task cannot be stepped from inside another.
             self.host_loop.call_soon(self._discard, context=self._context)
