@@ -108,3 +108,43 @@ async def test_a_denied_repeat_does_not_let_the_same_call_run_elsewhere(engine, 
     await engine.deny(run.gates[0])
     run = await engine.resume(await engine.recover(run), args={"moved": True})
     assert ([gate.kind for gate in run.gates], log) == (["repeat"], ["hello"])
+
+
+@pytest.mark.parametrize("is_listed", [False, True], ids=["gone", "a draft"])
+async def test_a_document_that_is_removed_and_comes_back_is_written_again(engine, is_listed):
+    source, index = {}, set()
+
+    @step(effect="read")
+    async def listing() -> list[str]:
+        return sorted(name for name, is_public in source.items() if is_public or is_listed)
+
+    @step(effect="read")
+    async def is_public(name: str) -> bool:
+        return source[name]
+
+    @step(effect="read")
+    async def withdrawn() -> list[str]:
+        return sorted(name for name in index if not source[name])
+
+    @step(effect="idempotent")
+    async def put(name: str) -> None:
+        index.add(name)
+
+    @step(effect="idempotent")
+    async def remove(name: str) -> None:
+        index.remove(name)
+
+    @workflow
+    async def sync(ctx) -> None:
+        async def publish(name):
+            if await is_public(name):
+                await put(name)
+
+        await ctx.map(publish, await listing())
+        await ctx.map(remove, await withdrawn())
+
+    run = None
+    for night in ("ab", "a", "ab", "a", "ac", "bc", "abc", "b", "abc"):
+        source.update({name: name in night for name in "abc"})
+        run = await (engine.resume(run, recheck=True) if run else engine.run(sync()))
+        assert (run.status, index) == ("completed", set(night))

@@ -279,7 +279,7 @@ def a_decision_for_a_tool_covers_every_run(monkeypatch):
     monkeypatch.setattr(Gates, "standing", for_ever)
 
 
-@mutant("misplaced", "stale")
+@mutant("misplaced", "stale", focus="map once")
 def reuse_in_bulk_takes_any_result(monkeypatch):
     monkeypatch.setattr(Earlier, "unchanged", property(lambda _: True))
 

@@ -168,9 +168,9 @@ class Oracle:
             return True
 
         def overwrites(run, other):
-            """The same tool ran for another item, in a run that had not come to this call."""
+            """An effect ran in another branch, in a run that had not come to this call."""
             asked = self._first_asked.get((run, caller.text), math.inf)
-            return other.tool == caller.tool and asked > self._first_asked[run, other.text]
+            return asked > self._first_asked[run, other.text]
 
         return any(
             run > execution.run

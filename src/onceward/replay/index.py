@@ -88,7 +88,8 @@ class ReplayIndex:
         """The keys of those that ran because of a failure which this run would replay."""
         self._cleanup_starts: dict[str, list[int]] = {}
         """By key, each position at which one began. After a crash it begins again."""
-        self._overwritten: set[tuple[str, str]] = set()
+        self._swept: set[str] = set()
+        """The branches whose closed children `overwrite` has been through."""
         self._undone_elsewhere: dict[int, Cleanup] = {}
         self.used_gates: set[str] = set()
         """The gates whose decisions an earlier run has acted on."""
@@ -357,23 +358,28 @@ class ReplayIndex:
             record.void = True
         return [*fresh]
 
-    def overwrite(self, path: str, tool: str, open_branches: Container[str]) -> list[int]:
-        """Void a tool's unused effects in the branches that the forks around `path` now lack.
+    def overwrite(self, path: str, open_branches: Container[str]) -> list[int]:
+        """Void the unused step records beside `path`, except in the branches that are open.
 
-        An item that has changed has another branch, and its effect may overwrite the old item's.
+        An item that has changed or gone has left its branch, and this effect may be what replaces
+        or removes that item's work.
         """
         found: list[IndexedRecord] = []
         for outer in lineage(path):
-            if outer != path and (outer, tool) not in self._overwritten and outer in self._tree:
-                self._overwritten.add((outer, tool))
-                below = [x for x in self._tree[outer][1] if x not in open_branches]
-                for node in below:  # It grows.
-                    records, children = self._tree.get(node, ((), ()))
-                    found += (x for x in records if x.name == tool and not (x.taken or x.void))
-                    below += children
+            if outer != path and outer not in self._swept and outer in self._tree:
+                self._swept.add(outer)
+                children = self._tree[outer][1]
+                for child in [x for x in children if x not in open_branches]:
+                    children.remove(child)
+                    found += self._remove_subtree(child)
+        found = [record for record in found if not (record.taken or record.void)]
         for record in found:
             record.void = True
         return sorted(record.seq for record in found)
+
+    def joined(self, path: str) -> None:
+        """A fork in this branch has ended, so a later effect overtakes what it left unused."""
+        self._swept.discard(path)
 
     @cached_property
     def _after_a_cleanup(self) -> list[IndexedRecord]:
@@ -383,14 +389,18 @@ class ReplayIndex:
         return [record for record in later if record.effect in STEP_EFFECTS]
 
     def _remove_from_tree(self, path: str) -> list[IndexedRecord]:
-        tree, removed, below = self._tree, [], [path]
-        for node in below:  # It grows.
-            records, children = tree.pop(node, ([], set()))
-            removed += records
-            below += children
-        for records, _ in filter(None, map(tree.get, lineage(path))):
+        removed = self._remove_subtree(path)
+        for records, _ in filter(None, map(self._tree.get, lineage(path))):
             removed += records
             records.clear()
+        return removed
+
+    def _remove_subtree(self, path: str) -> list[IndexedRecord]:
+        removed, below = [], [path]
+        for node in below:  # It grows.
+            records, children = self._tree.pop(node, ([], set()))
+            removed += records
+            below += children
         return removed
 
     @cached_property

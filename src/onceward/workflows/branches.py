@@ -131,6 +131,7 @@ class _Fork:
             raise
         finally:
             self._site.branch.join(self._gained)
+            execution.index.joined(self._site.branch.path)
             if self._effects:
                 self._site.branch.forks.append(self._effects)
 
