@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import linecache
 import sys
 from types import SimpleNamespace
 
@@ -131,3 +132,82 @@ async def test_a_step_is_described_alike_whichever_run_calls_it_first(load, engi
     run = await engine.run(priced())
     load()
     assert (await engine.recover(run, answer={run.gates[0].id: "yes"})).output == (3, "yes")
+
+
+TRANSLATOR = """
+import dataclasses, os
+from onceward import step, workflow
+
+class Translator:
+    def __init__(self, language): self.language, self.calls = language, 0
+    def set_language(self, language): self.language = language
+    async def translate(self) -> str: return self.language
+    async def count(self) -> str:
+        self.calls += 1
+        return self.language
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    language: str
+
+def configured(translator):
+    translator.language = os.environ["LANGUAGE"]
+    return translator
+
+def naming(read):
+    async def translate() -> str: return read()
+    return translate
+
+{}
+
+@workflow
+async def priced(ctx): return await translate()
+"""
+NAMED = "\n@step\nasync def translate() -> str: return "
+SETTINGS = {
+    "self": "translate = step(Translator(os.environ['LANGUAGE']).translate)",
+    "beside a counter": "translate = step(Translator(os.environ['LANGUAGE']).count)",
+    "set by a function": "translate = step(configured(Translator('')).translate)",
+    "a global": f"T = Translator(os.environ['LANGUAGE']){NAMED}T.language",
+    "a frozen global": f"T = Frozen(os.environ['LANGUAGE']){NAMED}T.language",
+    "a method of text": f"render = os.environ['LANGUAGE'].format{NAMED}render()",
+    "a held method of text": "translate = step(naming(os.environ['LANGUAGE'].lower))",
+    "a method of a dict": f"find = {{1: os.environ['LANGUAGE']}}.get{NAMED}find(1)",
+}
+
+
+@pytest.mark.parametrize("case", SETTINGS)
+async def test_a_setting_counts_although_some_function_assigns_its_name(
+    case, load, engine, monkeypatch
+):
+    monkeypatch.setenv("LANGUAGE", "fr")
+    run = await engine.run(load(app=TRANSLATOR.format(SETTINGS[case]))())
+    assert (await engine.resume(run)).status == "completed"
+    load()
+    assert (await engine.resume(run)).status == "completed"
+    monkeypatch.setenv("LANGUAGE", "de")
+    load()
+    [gate] = (await engine.resume(run)).gates
+    assert (await engine.recover(run, approve=gate)).output == "de"
+
+
+@pytest.mark.parametrize(
+    ("edit", "output"),
+    [("CONFIG['word'] = 'new'", "new old"), ("NOTES.word = 'new'", "old new"), ("LOG.clear()", "")],
+)
+async def test_a_cell_may_change_data_in_place(edit, output, engine, monkeypatch):
+    cell = (
+        "CONFIG, NOTES, LOG = {'word': 'old'}, SimpleNamespace(word='old'), []\n"
+        "@step\nasync def say() -> str:\n    LOG.append(1)\n"
+        "    return f\"{CONFIG['word']} {NOTES.word}\"\n"
+        "@workflow\nasync def says(ctx): return await say()"
+    )
+    monkeypatch.setitem(linecache.cache, "<cell>", (0, None, cell.splitlines(True), "<cell>"))
+    names = {**globals(), "__name__": "cell"}
+    del names["__file__"]
+    exec(compile(cell, "<cell>", "exec"), names)
+    run = await engine.run(names["says"]())
+    exec(edit, names)
+    gates = (await engine.resume(run)).gates
+    assert bool(gates) == bool(output)
+    assert (await engine.recover(run, approve=gates)).output == (output or "old old")

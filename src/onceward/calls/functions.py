@@ -18,6 +18,7 @@ from onceward.values.classes import may_be_one_name
 from onceward.values.contents import Composite, Contents
 from onceward.values.fingerprints import Fingerprint, fingerprint_of
 from onceward.values.keys import digest
+from onceward.values.settings import counted
 from onceward.values.sources import package_of
 
 _CURE = "what differs in each process, such as a client or a token, should come through Depends"
@@ -33,7 +34,7 @@ class _Sighting(NamedTuple):
     reached: Fingerprint
     body: Fingerprint
     other_steps: Fingerprint | None
-    """The body with its steps, if this one changes a global that they may read."""
+    """The body with its steps, if what they read or change bears on this one."""
     arguments_hash: str
     """The run's, if it matters."""
     is_plain: bool
@@ -125,7 +126,8 @@ def _sighting(step: Subject, classes: Sequence[Any], execution: Execution) -> _S
         known = execution.functions[key] = function, reach if is_watched else None
     identified = known[0], known[1] and known[1]._replace(function=step.function)
     arguments = execution.arguments_hash if known[0].arguments or known[0].version else ""
-    others = execution.body.with_steps() if _changed_globals(reached) else None
+    is_affected = contents.settings or reached.settings or _changed_globals(reached)
+    others = execution.body.with_steps() if is_affected else None
     seen = step.function, classes, contents, reached, execution.body, others, arguments, is_plain
     return _Sighting(identified, *seen)
 
@@ -155,6 +157,13 @@ def _changed_for_other_steps(step: Fingerprint, body: Fingerprint) -> list[tuple
     return [place for place in changed if place[1] in read]
 
 
+def _settings(contents: Contents, step: Fingerprint, body: Fingerprint) -> dict[str, str]:
+    if not (settings := [*contents.settings, *step.settings]):
+        return {}
+    whole = body.with_steps()
+    return counted(settings, step.running | whole.running, step.entries | whole.entries)
+
+
 def _function_of(
     step: Subject,
     contents: Contents,
@@ -172,7 +181,7 @@ def _function_of(
         id="",
         origin=" ".join(_origin(x) for x in contents.code if isinstance(x, FunctionType)),
         code=reached.code,
-        constants=reached.constants,
+        constants=reached.constants | _settings(contents, reached, body),
         data=data,
         variable=variable if is_unseen else "",
         arguments=execution.arguments_hash if is_unseen else "",

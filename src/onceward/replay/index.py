@@ -28,6 +28,7 @@ from onceward.records import Usage
 from onceward.replay.branches import branch_of, lineage, spec_of
 from onceward.replay.executions import Executions
 from onceward.replay.format1 import Format1Failures
+from onceward.replay.step_tree import StepTree
 from onceward.stores.protocol import GAP, Entry
 
 STEP_EFFECTS = ("read", "idempotent", "once")
@@ -89,7 +90,6 @@ class ReplayIndex:
         self._cleanup_starts: dict[str, list[int]] = {}
         """By key, each position at which one began. After a crash it begins again."""
         self._swept: set[str] = set()
-        """The branches whose closed children `overwrite` has been through."""
         self._undone_elsewhere: dict[int, Cleanup] = {}
         self.used_gates: set[str] = set()
         """The gates whose decisions an earlier run has acted on."""
@@ -342,7 +342,7 @@ class ReplayIndex:
         """
         if not self.earlier:
             return []
-        overtaken = [] if restored else self._remove_from_tree(path)
+        overtaken = [] if restored else self._tree.take_related(path)
         done_again = [restored] if restored else overtaken
         anywhere = any(record.seq in self._undone_elsewhere for record in done_again)
         if restored or anywhere:
@@ -353,10 +353,7 @@ class ReplayIndex:
             first = min((seq for seq in undone_at if seq > restored.seq), default=self.last)
             later = (record for record in self._after_a_cleanup if record.seq > first)
             overtaken += [record for record in later if _are_related(path, branch_of(record.key))]
-        fresh = {record.seq: record for record in overtaken if not (record.taken or record.void)}
-        for record in fresh.values():
-            record.void = True
-        return [*fresh]
+        return _void(overtaken)
 
     def overwrite(self, path: str, open_branches: Container[str]) -> list[int]:
         """Void the unused step records beside `path`, except in the branches that are open.
@@ -364,18 +361,7 @@ class ReplayIndex:
         An item that has changed or gone has left its branch, and this effect may be what replaces
         or removes that item's work.
         """
-        found: list[IndexedRecord] = []
-        for outer in lineage(path):
-            if outer != path and outer not in self._swept and outer in self._tree:
-                self._swept.add(outer)
-                children = self._tree[outer][1]
-                for child in [x for x in children if x not in open_branches]:
-                    children.remove(child)
-                    found += self._remove_subtree(child)
-        found = [record for record in found if not (record.taken or record.void)]
-        for record in found:
-            record.void = True
-        return sorted(record.seq for record in found)
+        return _void(self._tree.take_beside(path, open_branches))
 
     def joined(self, path: str) -> None:
         """A fork in this branch has ended, so a later effect overtakes what it left unused."""
@@ -388,33 +374,10 @@ class ReplayIndex:
         later = (x for x in self.unused() if x.seq > first and x.key not in self.cleanups)
         return [record for record in later if record.effect in STEP_EFFECTS]
 
-    def _remove_from_tree(self, path: str) -> list[IndexedRecord]:
-        removed = self._remove_subtree(path)
-        for records, _ in filter(None, map(self._tree.get, lineage(path))):
-            removed += records
-            records.clear()
-        return removed
-
-    def _remove_subtree(self, path: str) -> list[IndexedRecord]:
-        removed, below = [], [path]
-        for node in below:  # It grows.
-            records, children = self._tree.pop(node, ([], set()))
-            removed += records
-            below += children
-        return removed
-
     @cached_property
-    def _tree(self) -> dict[str, tuple[list[IndexedRecord], set[str]]]:
-        """Records that can be voided, and child branches, by branch. Each record leaves it once."""
-        tree: dict[str, tuple[list[IndexedRecord], set[str]]] = {}
-        for record in self.unused():
-            if record.effect in STEP_EFFECTS and not record.void:
-                path = branch_of(record.key)
-                tree.setdefault(path, ([], set()))[0].append(record)
-                while path:
-                    child, path = path, path.rpartition("/")[0]
-                    tree.setdefault(path, ([], set()))[1].add(child)
-        return tree
+    def _tree(self) -> StepTree:
+        steps = (x for x in self.unused() if x.effect in STEP_EFFECTS and not x.void)
+        return StepTree(steps, self._swept)
 
     @cached_property
     def earlier_by_spec(self) -> dict[str, list[IndexedRecord]]:
@@ -427,6 +390,14 @@ class ReplayIndex:
     def unused(self) -> Iterator[IndexedRecord]:
         """Earlier runs' records that this run has not reused so far."""
         return (r for records in self.earlier.values() for r in records if not r.taken)
+
+
+def _void(records: Iterable[IndexedRecord]) -> list[int]:
+    """Void those that are still unused, and give their positions."""
+    fresh = {record.seq: record for record in records if not (record.taken or record.void)}
+    for record in fresh.values():
+        record.void = True
+    return sorted(fresh)
 
 
 def _are_related(one: str, other: str) -> bool:

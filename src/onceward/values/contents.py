@@ -21,6 +21,7 @@ from types import (
 )
 from typing import Any, Literal, get_origin
 
+from onceward.values.function_facts import class_facts, kept_source_of, variables_around
 from onceward.values.keys import ATOMS, digest, new_id
 from onceward.values.objects import (
     attributes_of,
@@ -31,14 +32,13 @@ from onceward.values.objects import (
     is_record,
     is_scalar,
 )
+from onceward.values.settings import Setting
 from onceward.values.signatures import Dependency
 from onceward.values.sources import (
-    Source,
+    MUTATORS,
     is_users_file,
     is_users_module,
-    names_in,
     package_of,
-    source_of,
 )
 
 MAX_DEPTH = 12
@@ -46,7 +46,6 @@ MAX_OBJECTS = 500
 """Past this many objects, or that depth, the rest of what a step holds counts as opaque."""
 MAX_REMEMBERED = 4096
 _RECORD_PACKAGES = frozenset({"types", "argparse", "string", "urllib"})
-_STATELESS = ("builtins", "typing")
 _ABSENT, _ANY = object(), object()
 Named = dict[str, Any]
 _CONTAINERS = (list, dict, set, deque, bytearray, MappingProxyType)
@@ -91,6 +90,8 @@ class Contents:
         self.variables: set[str] = set()
         self.holders: list[str] = []
         """For each variable, a token of the very object that it lives in."""
+        self.settings: list[Setting] = []
+        """The attributes among the variables that hold a simple value, as it was first seen."""
         self._looks: list[tuple[Callable[[Any], Named], Any, Named]] = []
         """Each thing that it looked into and that can change: how, at what, and what it saw."""
 
@@ -192,14 +193,25 @@ class Contents:
         described = {}
         for name, item in sorted(attributes.items()):
             if name not in cached and name != "__weakref__":
-                if name in seen and f".{name}" in self._changed:
-                    seen[name] = _ANY  # The value of a variable is no part of a description.
-                described[name] = self._named(f".{name}", item, value, self._changed)
+                # A simple value in a frozen object stays, whatever else has that name.
+                changed = set() if is_frozen(kind) and _is_simple(item) else self._changed
+                if f".{name}" in changed:
+                    self._note_setting(value, name, item)
+                    seen |= {name: _ANY} if name in seen else {}
+                described[name] = self._named(f".{name}", item, value, changed)
         return described
+
+    def _note_setting(self, holder: Any, name: str, item: Any) -> None:
+        first = _first_sight(holder, None).attributes
+        if name not in first:
+            first[name] = digest(Contents("", arguments=True).of(item)) if _is_simple(item) else ""
+        if first[name]:
+            label = f"{name} of {type(holder).__name__}"
+            self.settings.append(Setting(label, first[name], frozenset([f".{name}"])))
 
     def _users_attributes(self, kind: Any, found: dict[str, Any], record: bool) -> dict[str, Any]:
         """Leave out what a base class from a library keeps, since that is opaque."""
-        changed, assigned, is_mixed = _class_facts(kind, self._home)
+        changed, assigned, is_mixed = class_facts(kind, self._home)
         self._note(changed)
         if record or not is_mixed:
             return found
@@ -213,8 +225,11 @@ class Contents:
             return [self.of(value.__func__), self.of(value.__self__)]
         if isinstance(value, BuiltinFunctionType):  # as in `log.append`, whose list is a variable
             owner = value.__self__
-            free = owner is None or isinstance(owner, ModuleType | type)
-            return [value.__name__, package_of(value) if free else self._variable("", owner)]
+            if owner is None or isinstance(owner, ModuleType | type):
+                return [value.__name__, package_of(value)]
+            is_data = _is_simple(owner) or isinstance(owner, (*_CONTAINERS, tuple, frozenset))
+            only_reads = is_data and value.__name__ not in MUTATORS and value.__name__[0] != "_"
+            return [value.__name__, self.of(owner) if only_reads else self._variable("", owner)]
         if isinstance(value, Dependency):  # What a provider holds counts, and its code does not.
             known, provider = len(self.code), self.of(value.provider)
             del self.code[known:]
@@ -238,7 +253,7 @@ class Contents:
                 inner += self._look(dict, registry).values()
             wrapped = [self.of(item) for item in inner if isinstance(item, FunctionType)]
             return [package_of(function), *wrapped]
-        changed, computed = _facts(code, code.co_filename)
+        changed, computed = variables_around(code, code.co_filename)
         self.note_changes(code.co_filename)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         held = {
@@ -255,7 +270,7 @@ class Contents:
         function, changed, names = inspect.unwrap(partial.func), set[str](), tuple[str, ...]()
         if isinstance(function, FunctionType):
             changed, names = (
-                _facts(function.__code__, function.__code__.co_filename)[0],
+                variables_around(function.__code__, function.__code__.co_filename)[0],
                 function.__code__.co_varnames,
             )
         by_place = {
@@ -284,7 +299,7 @@ class Contents:
 
     def note_changes(self, filename: str) -> None:
         if not self._arguments:
-            self._note(_source_of(filename).changed_names)
+            self._note(kept_source_of(filename).changed_names)
 
     def _note(self, changed: set[str]) -> None:
         self._noted[id(changed)] = changed
@@ -308,6 +323,7 @@ class Contents:
         self.opaque |= inner.opaque
         self.variables |= inner.variables
         self.holders += inner.holders
+        self.settings += inner.settings
         return seen.hash
 
 
@@ -321,6 +337,8 @@ class _Sight:
     def __init__(self, value: Any) -> None:
         self.value, self.token, self.hash = value, new_id(), ""
         self.contents: Contents | None = None
+        self.attributes: dict[str, str] = {}
+        """For each attribute that is a variable, a hash of its first value if that was simple."""
 
 
 _sights: OrderedDict[int, _Sight] = OrderedDict()
@@ -342,6 +360,10 @@ def _first_sight(value: Any, by: Contents | None) -> _Sight:
     return seen
 
 
+def _is_simple(value: Any) -> bool:
+    return isinstance(value, str | bytes | enum.Enum | re.Pattern | None) or is_scalar(type(value))
+
+
 def _sight_of(value: Any) -> Named:
     return {"": _first_sight(value, None)}
 
@@ -357,34 +379,3 @@ def token_of(value: Any) -> str:
 
 def has_token(token: str, *values: Any) -> bool:
     return any((seen := _sights.get(id(x))) and seen.token == token for x in values)
-
-
-@functools.lru_cache(maxsize=4096)
-def _facts(code: Any, filename: str) -> tuple[set[str], set[str]]:
-    """The variables in a function's reach, and its parameters whose defaults are not literal."""
-    source = source_of(filename)
-    nodes = source.functions_of(code)
-    if not nodes:
-        return set(), set(code.co_varnames) if "<" in code.co_qualname else set()
-    given = nodes[0].args
-    positional = [*given.posonlyargs, *given.args][::-1]
-    defaults = [*zip(positional, given.defaults[::-1], strict=False)]
-    defaults += [(a, d) for a, d in zip(given.kwonlyargs, given.kw_defaults, strict=True) if d]
-    return source.changed_around(code), {a.arg for a, d in defaults if names_in([d])[0]}
-
-
-@functools.lru_cache(maxsize=1024)
-def _class_facts(kind: Any, home: str) -> tuple[set[str], set[str], bool]:
-    """What the files of a class change and assign to, and whether a library's base has state."""
-    sources, is_mixed = list[Source](), False
-    for base in kind.__mro__:
-        if is_users_module(module := sys.modules.get(base.__module__), home):
-            sources.append(_source_of(str(getattr(module, "__file__", ""))))
-        else:
-            is_mixed |= "__init__" in vars(base) and base.__module__ not in _STATELESS
-    changed = [source.changed_names for source in sources]
-    assigned = set[str]().union(*(source.assigned_attributes for source in sources))
-    return changed[0] if len(changed) == 1 else set[str]().union(*changed), assigned, is_mixed
-
-
-_source_of = functools.lru_cache(maxsize=256)(source_of)

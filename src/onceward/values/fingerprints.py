@@ -28,10 +28,12 @@ from onceward.values.held import code_in, methods_in
 from onceward.values.keys import digest
 from onceward.values.late_imports import LateImports
 from onceward.values.objects import (
+    attributes_of,
     cell_contents,
     defaults_of,
     is_record,
 )
+from onceward.values.settings import WITHOUT_SOURCE, Setting
 from onceward.values.sources import (
     Source,
     as_data,
@@ -44,6 +46,7 @@ from onceward.values.sources import (
     source_of,
     statements_by_name,
 )
+from onceward.values.variables import present_state
 
 Namespace = dict[str, Any]
 _MISSING = object()
@@ -69,6 +72,13 @@ class Fingerprint:
         self.changes: set[str] = set()
         """The variables and attributes that its functions assign to or change in place."""
         self.functions: set[FunctionFacts] = set()
+        self.running: set[FunctionFacts] = set()
+        """Its functions, without those that only built its globals."""
+        self.entries = {facts_of(x.__code__) for x in roots if isinstance(x, FunctionType)}
+        """The functions that it, and its steps, start in."""
+        self.settings: list[Setting] = []
+        self._states: list[tuple[Any, bytes]] = []
+        """The data from a notebook's cells that it names, each with what it held."""
         self.may_handle_errors = False
         """Whether its functions may have a `try` or an `async with`."""
         self.steps: set[str] = set()
@@ -95,10 +105,11 @@ class Fingerprint:
     @property
     def is_current(self) -> bool:
         """False once a name that it covers is bound anew, as a notebook's cell can do."""
-        for names, name, then in self._bindings:  # noqa: SIM110
+        for names, name, then in self._bindings:
             if names.get(name, _MISSING) is not then:
                 return False
-        return True
+        states = self._states
+        return not states or all(present_state(x, self._home) == then for x, then in states)
 
     @property
     def values(self) -> list[Any]:
@@ -156,7 +167,8 @@ class Fingerprint:
             self._visited.append(item)
             self.steps |= {item.name} if item.is_step else set()
             for part in item.parts() if self._into_steps or not item.is_step else ():
-                self._queue += code_in(part, self._home)
+                self._queue += (held := code_in(part, self._home))
+                self.entries |= {facts_of(x.__code__) for x in held if isinstance(x, FunctionType)}
                 if callable(part) and not isinstance(part, Composite):
                     self._by_value(item.name, part)
         elif isinstance(item, type) and is_users_module(_module_of(item), self._home):
@@ -175,6 +187,8 @@ class Fingerprint:
         self._hashes.add(facts.hash)
         self.changes |= facts.changes
         self.functions.add(facts_of(code))
+        if not self._is_importing:
+            self.running.add(facts)
         self.may_handle_errors |= facts.may_handle_errors or bool(facts.imports)
         self.steps |= facts.nested
         for name in sorted(facts.globals):
@@ -226,10 +240,18 @@ class Fingerprint:
         if not built and "__file__" not in names:
             # It comes from a cell, so it counts as it was when first seen.
             self._constant(name, Contents(self._home).of(value))
+            self._as_it_is_now(name, value)
         elif any(is_computed(source.statements.get(key, [])) for source, key in sources):
             is_variable = any(key in source.changed_names for source, key in sources)
             if not is_variable:
                 self._as_loaded(name, value, names)
+
+    def _as_it_is_now(self, name: str, value: Any) -> None:
+        """A later cell may change it in place."""
+        if self._into_steps and (state := present_state(value, self._home)):
+            self._states.append((value, state))
+            names = [name, WITHOUT_SOURCE, *(f".{x}" for x in attributes_of(value))]
+            self.settings.append(Setting(f"what {name} holds", digest(state), frozenset(names)))
 
     def _as_loaded(self, name: str, value: Any, names: Namespace) -> None:
         """Count data such as parsed settings by its value, unless it holds more than data."""
@@ -239,6 +261,11 @@ class Fingerprint:
         if not (contents.opaque or contents.variables):
             self._constant(name, described)
             self._attributes_in(name, contents)
+        elif not contents.opaque and all(x.startswith(".") for x in contents.variables):
+            whole = digest(described, [setting.hash for setting in contents.settings])
+            self.settings.append(
+                Setting(f"what {name} holds", whole, frozenset(contents.variables))
+            )
 
     def _attributes_in(self, label: str, contents: Contents) -> None:
         for part, data in contents.held:

@@ -1,14 +1,26 @@
-"""What one function's code names, apart from the values that those names have."""
+"""What the code of a function or a class names and changes, whatever the values."""
 
 from __future__ import annotations
 
 import ast
 import dis
+import functools
+import sys
 from types import CodeType
+from typing import Any
 
 from onceward.values.keys import digest
-from onceward.values.sources import as_data, bytecode_as_data, codes_in, names_in, source_of
+from onceward.values.sources import (
+    Source,
+    as_data,
+    bytecode_as_data,
+    codes_in,
+    is_users_module,
+    names_in,
+    source_of,
+)
 
+_STATELESS = ("builtins", "typing")
 _HANDLERS = (ast.Try, ast.TryStar, ast.AsyncWith)
 
 
@@ -75,3 +87,34 @@ def _last_name(node: ast.AST) -> str:
         case ast.Name(name) | ast.Attribute(_, name):
             return name
     return ""
+
+
+@functools.lru_cache(maxsize=4096)
+def variables_around(code: Any, filename: str) -> tuple[set[str], set[str]]:
+    """The variables in a function's reach, and its parameters whose defaults are not literal."""
+    source = source_of(filename)
+    nodes = source.functions_of(code)
+    if not nodes:
+        return set(), set(code.co_varnames) if "<" in code.co_qualname else set()
+    given = nodes[0].args
+    positional = [*given.posonlyargs, *given.args][::-1]
+    defaults = [*zip(positional, given.defaults[::-1], strict=False)]
+    defaults += [(a, d) for a, d in zip(given.kwonlyargs, given.kw_defaults, strict=True) if d]
+    return source.changed_around(code), {a.arg for a, d in defaults if names_in([d])[0]}
+
+
+@functools.lru_cache(maxsize=1024)
+def class_facts(kind: Any, home: str) -> tuple[set[str], set[str], bool]:
+    """What the files of a class change and assign to, and whether a library's base has state."""
+    sources, is_mixed = list[Source](), False
+    for base in kind.__mro__:
+        if is_users_module(module := sys.modules.get(base.__module__), home):
+            sources.append(kept_source_of(str(getattr(module, "__file__", ""))))
+        else:
+            is_mixed |= "__init__" in vars(base) and base.__module__ not in _STATELESS
+    changed = [source.changed_names for source in sources]
+    assigned = set[str]().union(*(source.assigned_attributes for source in sources))
+    return changed[0] if len(changed) == 1 else set[str]().union(*changed), assigned, is_mixed
+
+
+kept_source_of = functools.lru_cache(maxsize=256)(source_of)

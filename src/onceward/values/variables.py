@@ -29,6 +29,7 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec import Struct
 
 from onceward.values.contents import Composite
@@ -45,6 +46,7 @@ from onceward.values.sources import is_users_file, is_users_module, package_of
 MAX_OWNERS = 50
 MAX_ITEMS = 100
 """How much of one variable is compared. For the rest, the step's source says what it changes."""
+MAX_STATE_BYTES = 100_000
 MAX_OUTSIDE = 100_000
 _SEQUENCES = (list, tuple, deque, bytearray)
 _STREAMS = (io.StringIO, io.BytesIO, queue.Queue, asyncio.Queue, itertools.count)
@@ -190,6 +192,19 @@ def _data_of(value: Any) -> dict[str, Any]:
         if not name.startswith("__")
         and type(getattr(kind, name, None)) is not functools.cached_property
     }
+
+
+def present_state(value: Any, home: str) -> bytes | None:
+    """The data in `value` as it is now. None if that is large, or is not JSON data."""
+
+    def inside(item: Any) -> Any:
+        return _data_of(item) if _has_data(type(item), home) else None
+
+    try:
+        state = msgspec.json.encode(value, enc_hook=inside, order="deterministic")
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return state if len(state) <= MAX_STATE_BYTES else None
 
 
 def reachable_from(roots: Iterable[Any]) -> dict[int, Any]:
