@@ -129,11 +129,11 @@ class Conversation:
 
     def follow(self, lock: SessionLock, news: Sequence[Part]) -> None:
         """Come after what the session holds, and the mail that it got meanwhile."""
-        if news:
+        if news or lock.prompt is not self._opening:
             self.size = self._fixed
             self.own.clear()
             self._all.clear()
-            self.say([], [*news, *self._opening])
+            self.say([], [*news, *lock.prompt])
         self.lock, head = lock, lock.head
         if head and head.position:
             self.hash, self._unread = digest(self.hash, head.hash), True

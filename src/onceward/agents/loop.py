@@ -16,7 +16,7 @@ from onceward.agents.output import Output
 from onceward.agents.services import FRAME, SERVICES, TOOL_USER, Frame, payers
 from onceward.agents.sessions.forked import lock_for
 from onceward.agents.sessions.lock import check_on_busy
-from onceward.agents.sessions.rows import Outcome
+from onceward.agents.sessions.rows import CANCELLED, Outcome
 from onceward.agents.sessions.tickets import OnBusy
 from onceward.agents.tools import Toolset, Usable, in_format_1
 from onceward.errors import OncewardError
@@ -30,7 +30,6 @@ from onceward.values.stored_errors import failure_of
 CONCURRENT_TOOLS = 16
 CUT_SHORT = "Your reply hit the token limit and was cut short. Nothing was run. Be briefer."
 _NO_LIMIT = contextlib.nullcontext()
-_STOPPED = Failure("session.interrupted", "The task that it joined was cancelled.")
 
 
 async def run_task(
@@ -83,7 +82,7 @@ async def run_task(
             raise
         finally:
             if lock:
-                await lock.leave(conversation.addition(outcome or Outcome(id, error=_STOPPED)))
+                await lock.leave(conversation.addition(outcome or Outcome(id, error=CANCELLED)))
             else:
                 services.sessions.finished[session] = conversation.hash
         return TaskResult(value, id, session, outcome.usage, citations=outcome.citations)

@@ -45,7 +45,10 @@ class ForkedLock(SessionLock):
         """A fork keeps nobody waiting."""
 
     async def history(self, context: CallContext) -> History:
-        cache, head = self.cache, self.head or Head()
+        return await self.history_at(context, self.head or Head())
+
+    async def history_at(self, context: CallContext, head: Head) -> History:
+        cache = self.cache
         known, before = cache.forked_histories.get(self.id, (None, History()))
         base, added = cache.forked.chain(head, known)
         if base != known:
@@ -58,13 +61,13 @@ class ForkedLock(SessionLock):
 class _Look(Open):
     async def perform(self, context: CallContext) -> Any:
         id = self._lock.id
+        row = await context.read(sessions.fetch, id)
         if not (head := self._lock.cache.forked.heads.get(id)):
-            row = await context.read(sessions.fetch, id)
             await context.read(sessions.admit, row, context.run)
             if row.deleted or (sessions.origin(id) and not row.head.position):
                 raise sessions.not_found(id, context.scope)
             head = row.head
-        return msgspec.to_builtins(head)
+        return await self._at(context, row, head)
 
 
 class _Pretend(Add):

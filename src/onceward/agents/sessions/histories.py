@@ -58,24 +58,24 @@ def _ending_at(position: int, found: dict[int, Segment]) -> Segment:
 
 def _chain_in(found: dict[int, Segment], head: Head, start: int) -> list[tuple[Head, Segment]]:
     """The segments from the entry `start` that lead up to `head`, oldest first."""
-    chain: list[tuple[Head, Segment]] = []
+    links: list[tuple[Head, Segment]] = []
     while head.position >= max(start, 1):
-        chain.append((head, added := _ending_at(head.position, found)))
+        links.append((head, added := _ending_at(head.position, found)))
         head = added.base
-    return chain[::-1]
+    return links[::-1]
 
 
-async def _chain(store: Store, scope: str, head: Head, start: int) -> list[tuple[Head, Segment]]:
+async def chain(store: Store, scope: str, head: Head, start: int) -> list[tuple[Head, Segment]]:
     if head.position < max(start, 1):
         return []
     found = await segments(store, scope, head.stream, Span(start, head.position))
     return _chain_in(found, head, start)
 
 
-def joined(before: History, chain: Iterable[tuple[Head, Segment]]) -> History:
+def joined(before: History, links: Iterable[tuple[Head, Segment]]) -> History:
     """A new history, with what each segment adds for a model."""
     messages, wholes = [*before.messages], {**before.wholes}
-    for head, added in chain:
+    for head, added in links:
         extend(messages, added.said.messages)
         wholes |= added.said.wholes
         if head.refusals:
@@ -101,10 +101,10 @@ async def contents(store: Store, scope: str, session: SessionRow) -> Contents:
     prompts = [x.prompt.last for x in session.queue if x.prompt.last and not (x.joined or x.ended)]
     last = max([head.position, *prompts])
     found = await segments(store, scope, session.stream, Span(1, last)) if last else {}
-    chain = _chain_in(found, head, 1)
+    links = _chain_in(found, head, 1)
     return Contents(
-        joined(History(), [link for link in chain if link[0].position >= head.start]).messages,
-        [message for _, added in chain for message in added.whole or added.said.messages],
+        joined(History(), [link for link in links if link[0].position >= head.start]).messages,
+        [message for _, added in links for message in added.whole or added.said.messages],
         [_ending_at(position, found).said.messages[0] for position in prompts],
     )
 
@@ -149,17 +149,17 @@ class Histories:
         """What a model is shown up to `head`. It is shared, so the caller must not change it."""
         if not head.position:
             return History()
-        key, chain = (scope, head.stream), []
+        key, links = (scope, head.stream), []
         kept = self._take(key)
         if kept and kept.head == head:
             await segment(store, scope, head.stream, head.span)  # It may have been deleted.
         elif kept and kept.head.start == head.start:
-            chain = await _chain(store, scope, head, kept.head.position + 1)
-        if kept is None or kept.head != (chain[0][1].base if chain else head):
+            links = await chain(store, scope, head, kept.head.position + 1)
+        if kept is None or kept.head != (links[0][1].base if links else head):
             kept = _Kept(Head(), History(), _SESSION_BYTES)
-            chain = await _chain(store, scope, head, head.start)
-        whole = joined(kept.history, chain)
-        memory = kept.memory + sum(_memory_of(added.said) for _, added in chain)
+            links = await chain(store, scope, head, head.start)
+        whole = joined(kept.history, links)
+        memory = kept.memory + sum(_memory_of(added.said) for _, added in links)
         self._keep(key, _Kept(head, whole, memory))
         return whole
 

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple, get_args
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from onceward.agents.messages import Size, weigh
-from onceward.agents.sessions import histories
+from onceward.agents.sessions import histories, retries
 from onceward.agents.sessions import rows as sessions
 from onceward.agents.sessions.interrupting import Interrupter
 from onceward.agents.sessions.queueing import Place, SessionMemory
@@ -33,7 +34,7 @@ from onceward.models.protocol import Part
 from onceward.replay.calls import here
 from onceward.replay.index import ReplayIndex
 from onceward.stores.protocol import Write
-from onceward.values.keys import digest, token
+from onceward.values.keys import digest, identifier, token
 
 
 class SessionCache:
@@ -53,6 +54,8 @@ class SessionCache:
         self.forked_histories: dict[str, tuple[Head, History]] = {}
         """In a fork, what the last task in each session was shown."""
         self.transcripts: dict[str, Transcripts] = defaultdict(Transcripts)
+        self.queued_before: set[str] | None = None
+        """The steering prompts that earlier runs of the line queued, once they have been read."""
 
     @cached_property
     def replaced(self) -> set[int]:
@@ -74,6 +77,8 @@ class Steering(Struct, frozen=True, omit_defaults=True):
     parts: list[Part] = []
     guests: list[int] = []
     """Which of the same run's tasks they come from. The rest come from other lines."""
+    prompts: list[str] = []
+    """The ids of those from other lines."""
 
 
 class _Guest(NamedTuple):
@@ -93,12 +98,28 @@ def check_on_busy(on_busy: object, session: str | None) -> None:
         raise OncewardError("agent.invalid", "on_busy is for a task in a session. Give session=.")
 
 
+def _claim(context: CallContext, row: SessionRow, prompt: Sequence[Part]) -> list[Write]:
+    return row.claim(context.run.line, context.call.site.task, prompt)
+
+
+def _prompt_id(session: str, prompt: Sequence[Part]) -> str:
+    site, asked = here(), digest("steer", session, prompt)
+    line, branch = site.execution.run.first_line, site.branch
+    return identifier(line, branch.path, asked, branch.occurrence(asked))
+
+
 class SessionLock:
     def __init__(
         self, id: str, cache: SessionCache, prompt: Sequence[Part], on_busy: OnBusy
     ) -> None:
         self.id, self.cache = sessions.check_id(id), cache
-        self.prompt, self.on_busy = prompt, on_busy
+        self.on_busy, self.prompt = on_busy, prompt
+        """What the task opens with. A reminder replaces a prompt that the session already has."""
+        self.prompt_id = _prompt_id(self.id, prompt) if on_busy == "steer" else ""
+        self.joined: Outcome | None = None
+        """How the task that its prompt joined has ended."""
+        self.heard: list[str] = []
+        """The ids of the other lines' prompts that have joined it."""
         self.head: Head | None = None
         self.interrupter = Interrupter(self.id)
         self._has_turn = self._held = False
@@ -108,8 +129,8 @@ class SessionLock:
 
     @cached_property
     def place(self) -> Place:
-        cache = self.cache
-        return Place(self.id, cache.memory, cache.child_runs, first=self.id not in cache.reached)
+        cache, first = self.cache, self.id not in self.cache.reached
+        return Place(self.id, cache.memory, cache.child_runs, first, self.prompt_id)
 
     async def take(self) -> Outcome | None:
         """Wait for the session. If the prompt joins a task under way, give that task's outcome.
@@ -133,9 +154,10 @@ class SessionLock:
             self.interrupter.request()
         opened = await self._open()
         if isinstance(opened, Outcome):
-            return opened
-        self.head = opened
-        return None
+            self.joined = opened
+        else:
+            self.head = opened
+        return self.joined
 
     async def leave(self, addition: Addition) -> None:
         if not self._has_turn:
@@ -143,7 +165,7 @@ class SessionLock:
         self.interrupter.close()
         here().execution.held_bytes.pop(self.id, None)
         try:
-            if head := await self._add(addition):
+            if head := await self._add(replace(addition, heard=self.heard)):
                 self.cache.reached[self.id] = head.position
         finally:
             del self.cache.under_way[self.id]
@@ -166,26 +188,31 @@ class SessionLock:
             if self.head and self.head.position and self.head.stream != row.stream:
                 raise histories.gone()
             held = row.holder == context.run.line and row.task == context.call.site.task
-            self._held = held or await unless_conflict(context.commit(*self.claim(context, row)))
-
-    def claim(self, context: CallContext, row: SessionRow) -> list[Write]:
-        return row.claim(context.run.line, context.call.site.task, self.prompt)
+            self._held = held or await unless_conflict(
+                context.commit(*_claim(context, row, self.prompt))
+            )
 
     async def history(self, context: CallContext) -> History:
         if self._history is None:
             known, head = self.cache.memory.histories, self.head or Head()
-            self._history = await context.read(known.get, head)
+            self._history = await self.history_at(context, head)
             context.call.site.execution.held_bytes[self.id] = known.memory_of(context.scope, head)
         return self._history
+
+    async def history_at(self, context: CallContext, head: Head) -> History:
+        return await context.read(self.cache.memory.histories.get, head)
 
     async def base(self, context: CallContext, head: Head, reached: int) -> Head:
         """The session without the turns that an earlier run added and this run has not replayed."""
         run = context.run
         journal = run.line, run.restarts  # What was said before a restart is never replayed.
         while head.position > reached and (head.line, head.restarts) == journal:
-            if head.run == run.id or head.steered:  # What another line said is never dropped.
+            if head.run == run.id:
                 break
-            head = (await context.read(histories.segment, head.stream, head.span)).base
+            added = await context.read(histories.segment, head.stream, head.span)
+            if not set(added.heard) <= set(self.heard):  # What another line said is never lost.
+                break
+            head = added.base
         return head
 
     def _unheard(self) -> list[int]:
@@ -209,10 +236,11 @@ class SessionLock:
             parts += stored.said.messages[0].parts
             ticket.joined = True
         context.writes = row.put() if tickets else []
-        return Steering(parts, guests)
+        return Steering(parts, guests, [ticket.prompt_id for ticket in tickets])
 
     def hear(self, steering: Steering) -> None:
         self._heard.update(steering.guests)
+        self.heard += steering.prompts
 
 
 class SessionCall(Call):
@@ -241,12 +269,13 @@ class Open(SessionCall):
         self.spec = digest(self.name, lock.id, self._reached, finished, *steers)
 
     async def perform(self, context: CallContext) -> Any:
-        lock = self._lock
-        row = await lock.place.wait(context, lock.prompt, lock.on_busy)
+        lock, was_queued = self._lock, await self._was_queued(context)
+        # A prompt that may be in the session already must not join another task.
+        row = await lock.place.wait(context, lock.prompt, "queue" if was_queued else lock.on_busy)
         if (ticket := row.ticket(context.run.line)) and ticket.ended:
             outcome = (await context.read(histories.segment, row.stream, ticket.ended)).outcome
-            if outcome and outcome.error:  # As a failed call, it is tried again by a resume.
-                raise OncewardError(outcome.error.code, outcome.error.message)
+            if outcome and outcome.failure:  # As a failed call, it is tried again by a resume.
+                raise OncewardError(outcome.failure.code, outcome.failure.message)
             return {"steered_task": msgspec.to_builtins(outcome)}
         head = await lock.base(context, row.head, self._reached)
         if not head.position and (origin := sessions.origin(lock.id)):
@@ -256,8 +285,39 @@ class Open(SessionCall):
             by = context.run if origin[0] == context.run.line else None
             context.writes.append(row.append(head, Addition(said, size), by))
             head = row.head
-        context.writes += lock.claim(context, row)
-        return msgspec.to_builtins(head)
+        opened = await self._at(context, row, head)
+        if "steered_task" not in opened:
+            context.writes += _claim(context, row, self._opening(opened))
+        return opened
+
+    def decode(self, record: Record) -> Head | Outcome | None:
+        self._lock.prompt = self._opening(record.value or {})
+        return super().decode(record)
+
+    def _opening(self, opened: dict[str, Any]) -> Sequence[Part]:
+        if "reminder" in opened:
+            return msgspec.convert(opened["reminder"], list[Part])
+        return self._lock.prompt
+
+    async def _was_queued(self, context: CallContext) -> bool:
+        id, cache = self._lock.prompt_id, self._lock.cache
+        if id and cache.queued_before is None:
+            cache.queued_before = await context.read(retries.queued_before, context.run)
+        return id in (cache.queued_before or ())
+
+    async def _at(self, context: CallContext, row: SessionRow, head: Head) -> dict[str, Any]:
+        """What to record once it is the task's turn. An earlier run's prompt may have joined."""
+        lock, outcome = self._lock, None
+        opened: dict[str, Any] = msgspec.to_builtins(head)
+        if await self._was_queued(context):
+            outcome = await context.read(retries.last_outcome, row, lock.prompt_id)
+        if outcome is None:
+            return opened
+        is_redone = self.previous is not None and not self.previous.error
+        if not (outcome.failure or is_redone):
+            return {"steered_task": msgspec.to_builtins(outcome)}
+        shown = (await lock.history_at(context, head)).messages
+        return opened | {"reminder": msgspec.to_builtins(retries.reminder(lock.prompt, shown))}
 
     async def _derive(self, context: CallContext, line: str, task: str) -> History:
         known = self._lock.cache.transcripts[line]
@@ -273,7 +333,7 @@ class Add(SessionCall):
     def __init__(self, lock: SessionLock, addition: Addition) -> None:
         self._lock, self._addition = lock, addition
         self.arguments = {"session": lock.id}
-        self.spec = digest(self.name, lock.id, lock.head, addition.key)
+        self.spec = digest(self.name, lock.id, lock.head or lock.joined, addition.key)
 
     def outdates(self, record: IndexedRecord) -> str:
         if self._lock.head is None and self._lock.place.was_taken:
@@ -288,6 +348,7 @@ class Add(SessionCall):
         context.protected = True
         base = await lock.base(context, row.head, lock.head.position)
         if base != lock.head:
+            addition = await context.read(retries.without_repeats, addition, lock.head, base)
             addition = addition.after_others(base.size)
         await context.read(sessions.read_front, row, run.line, spare=2)
         context.writes = [row.append(base, addition, run), *row.leave(run.line)]

@@ -55,10 +55,12 @@ class SessionMemory:
 class Place:
     """One task's place in a session's queue."""
 
-    def __init__(self, id: str, memory: SessionMemory, child_runs: ChildRuns, first: bool) -> None:
+    def __init__(
+        self, id: str, memory: SessionMemory, child_runs: ChildRuns, first: bool, prompt_id: str
+    ) -> None:
         """With `first`, it is its run's first task in a session, and started when the run did."""
         self._id, self._memory, self._child_runs, self._first = id, memory, child_runs, first
-        self.was_taken = False
+        self._prompt_id, self.was_taken = prompt_id, False
         """Whether this execution may have put the line in the queue, or found it there."""
 
     async def wait(
@@ -78,6 +80,9 @@ class Place:
             row = await self._read(context)
             ticket = row.ticket(line)
             self.was_taken |= ticket is not None
+            if ticket and ticket.prompt_id != self._prompt_id:  # An edit has replaced its prompt.
+                await self._change(context, lambda row: row.leave(line))
+                continue
             if row.holder == line or (ticket and ticket.ended):
                 return row
             if rivals is None:
@@ -140,12 +145,12 @@ class Place:
         async with self._memory.writing(context.scope, self._id):
             row = await self._read(context)
             stored, span = row.store(Segment(said=History([Message("user", tuple(prompt))])))
-            row.enqueue([Ticket(run.line, started, span, on_busy)])
+            row.enqueue([Ticket(run.line, started, span, on_busy, prompt_id=self._prompt_id)])
             wakes = [Wake(row.holder)] if row.holder and on_busy == "interrupt" else []
-            # The entry shows later runs that this one has come this far.
-            await unless_conflict(
-                context.append("queued", dumps(self._id), stored, *row.put(), *wakes)
-            )
+            # The entry shows other lines that this one has come this far, and shows a resume that
+            # a steering prompt may be in the session.
+            entry = dumps(self._prompt_id or self._id)
+            await unless_conflict(context.append("queued", entry, stored, *row.put(), *wakes))
 
     async def _rivals(self, store: Store, scope: str, context: CallContext) -> list[str]:
         """Earlier runs of the same workflow that may be about to ask for this session.

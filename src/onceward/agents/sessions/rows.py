@@ -33,6 +33,7 @@ from onceward.values.keys import digest, new_id
 
 SESSION = "session"
 INTERRUPTED = "[The task that took the above was cut off. It may have done some of it.]"
+CANCELLED = Failure("session.interrupted", "The task that it joined was cancelled.")
 MAX_SHOWN_PROMPT = 16_000
 
 
@@ -54,8 +55,6 @@ class Head(Struct, frozen=True, omit_defaults=True):
     restarts: int = 0
     refusals: int = 0
     """How many tasks in a row, up to this one, ended on a message that the provider refused."""
-    steered: bool = False
-    """Whether another line's prompt joined its task."""
 
     @property
     def span(self) -> Span:
@@ -71,6 +70,12 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     error: Failure | None = None
     citations: tuple[Citation, ...] = ()
 
+    @property
+    def failure(self) -> Failure | None:
+        """The error, if a resume retries it. An interrupt is a result, and is not retried."""
+        is_interrupt = self.error and self.error.code == CANCELLED.code and self.error != CANCELLED
+        return None if is_interrupt else self.error
+
 
 class Segment(Struct, omit_defaults=True):
     base: Head = Head()
@@ -79,6 +84,8 @@ class Segment(Struct, omit_defaults=True):
     whole: list[Message] = []
     """All that was said, if that is more."""
     outcome: Outcome | None = None
+    heard: list[str] = []
+    """The ids of the other lines' prompts in it. If it has any, the next segment is its outcome."""
 
 
 class Addition(Struct, frozen=True):
@@ -94,6 +101,8 @@ class Addition(Struct, frozen=True):
     """Whether it starts with a summary, and so needs nothing before it."""
     refused: bool = False
     outcome: Outcome | None = None
+    heard: list[str] = []
+    """The ids of the other lines' prompts that joined it."""
 
     def after_others(self, size: Size) -> Addition:
         """The same, after turns of `size` that its task never saw."""
@@ -213,8 +222,8 @@ class SessionRow(RowData):
     def append(self, base: Head, addition: Addition, by: RunRow | None) -> Append:
         """Move the head to a new segment after `base`."""
         joined = [ticket for ticket in self.queue if ticket.joined and addition.outcome]
-        write, span = self.store(Segment(base, addition.said, addition.whole))
-        if joined:
+        write, span = self.store(Segment(base, addition.said, addition.whole, heard=addition.heard))
+        if joined or addition.heard:
             # Each of them reads the outcome, so it is kept apart from all their prompts.
             answer, ended = self.store(Segment(outcome=addition.outcome))
             write = Append(self.stream, [*write.entries, *answer.entries])
@@ -230,7 +239,6 @@ class SessionRow(RowData):
             line=by.line if by else "",
             run=by.id if by else "",
             restarts=by.restarts if by else 0,
-            steered=bool(joined),
         )
         return write
 

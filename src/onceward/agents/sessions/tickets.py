@@ -38,6 +38,8 @@ class Ticket(Struct, array_like=True, gc=False):
     """Whether its prompt has joined the task under way."""
     ended: Span | None = None
     """The segment with the outcome of the task that it joined, once that has ended."""
+    prompt_id: str = ""
+    """Of a prompt that steers. It is the same in every run of the line."""
 
     @property
     def stage(self) -> Stage:
