@@ -29,7 +29,7 @@ from onceward.engine.versions import version_of
 from onceward.engine.warm import WarmRuns
 from onceward.execution.dependencies import Provider
 from onceward.execution.limits import SharedLimits
-from onceward.execution.restarts import Restart, output_or_restart
+from onceward.execution.restarts import Restart, Restarting, restart_in
 from onceward.execution.state import Observer, Timing
 from onceward.execution.supervisor import Supervisor
 from onceward.execution.threads import Threads
@@ -192,7 +192,10 @@ class Runtime:
             providing = SERVICES.set(services)
             RUNTIME.set(self)
             SLOT.set(slot)
-            output = await output_or_restart(program.execute(arguments))
+            try:
+                output = await program.execute(arguments)
+            except* Restarting as group:
+                output = restart_in(group)
             SERVICES.reset(providing)  # Otherwise the run would be a cycle, and be freed late.
             if isinstance(output, Restart) and run.fork:
                 return output._replace(sessions=services.sessions.forked.to_carry())

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn
 
 from onceward.errors import OncewardError
 from onceward.journal.runs import Reference
@@ -19,7 +18,7 @@ class Restart(NamedTuple):
     """What a fork has added to sessions."""
 
 
-class _Restarting(BaseException):
+class Restarting(BaseException):
     """Unwinds the body. `except Exception` does not catch it."""
 
     def __init__(self, restart: Restart) -> None:
@@ -49,15 +48,10 @@ def restart(workflow: str, key: str | None, arguments: dict[str, Any]) -> NoRetu
             "journal that its next tick reuses. Use a loop in place of ctx.restart, or put the "
             "schedule again without refresh.",
         )
-    raise _Restarting(Restart(arguments))
+    raise Restarting(Restart(arguments))
 
 
-async def output_or_restart(body: Awaitable[Any]) -> Any:
-    try:
-        outcome = await body
-    except* _Restarting as group:  # A task group around the call wraps it.
-        found: BaseException = group
-        while not isinstance(found, _Restarting):
-            found = cast(BaseExceptionGroup, found).exceptions[0]
-        outcome = found.restart
-    return outcome
+def restart_in(group: BaseExceptionGroup[Restarting]) -> Restart:
+    """A task group around the call wraps it, so it is caught with `except*`."""
+    found = group.exceptions[0]
+    return found.restart if isinstance(found, Restarting) else restart_in(found)

@@ -97,9 +97,7 @@ class _Succeeded:
     If the task just goes on, the `await` raises that exception itself, and nothing is hidden.
     """
 
-    @staticmethod
-    def result() -> None:
-        pass
+    result = staticmethod(bool)  # The task calls it only to see whether it raises.
 
 
 class WorkflowLoop(asyncio.AbstractEventLoop):
@@ -175,7 +173,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> asyncio.Handle:
-        if getattr(callback, "__name__", "") == "task_wakeup" and not _has_result(args[0]):
+        if getattr(callback, "__name__", "") == "task_wakeup":
             args = (_Succeeded,)
         handle = asyncio.Handle(callback, args, self, context)
         self.ready.append(handle)
@@ -236,10 +234,6 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         if not (self._closed or self.stuck):
             log.error("In a workflow: %s", context["message"], exc_info=context.get("exception"))
-
-
-def _has_result(future: Any) -> bool:
-    return future._exception is None and not future.cancelled()
 
 
 def _never_idle(spinning: asyncio.Handle) -> OncewardError:
