@@ -1,5 +1,6 @@
 """Approval fails closed, and a decision covers only what its gate showed."""
 
+import asyncio
 from decimal import Decimal
 from typing import Annotated
 
@@ -111,3 +112,16 @@ async def test_an_answer_that_a_validator_rejects_is_refused(engine):
     with pytest.raises(OncewardError, match="it is odd"):
         await engine.recover(run, answer={run.gates[0].id: 3})
     assert (await engine.recover(run, answer={run.gates[0].id: 4})).output == 4
+
+
+async def test_a_run_that_times_out_at_a_gate_says_so(engine):
+    @step(approval=True)
+    async def charge() -> None:
+        pass
+
+    @workflow
+    async def hurried(ctx) -> None:
+        await asyncio.wait_for(charge(), 0.2)
+
+    message = (await engine.run(hurried())).error.message
+    assert "charge was waiting for a decision at its approval gate" in message

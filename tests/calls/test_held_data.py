@@ -135,7 +135,7 @@ async def test_a_step_is_described_alike_whichever_run_calls_it_first(load, engi
 
 
 TRANSLATOR = """
-import dataclasses, os
+import dataclasses, os, numpy
 from onceward import step, workflow
 
 class Translator:
@@ -149,6 +149,27 @@ class Translator:
 @dataclasses.dataclass(frozen=True)
 class Frozen:
     language: str
+
+class Guarded:
+    def __init__(self, language): self._code = language
+    @property
+    def code(self): return self._code
+    @code.setter
+    def code(self, code): self._code = code
+    async def translate(self) -> str: return self.code
+
+class Listed:
+    def __init__(self, language): self.languages = [language]
+    def set_languages(self, languages): self.languages = languages
+    async def translate(self) -> str: return self.languages[0]
+
+class Defaults:
+    language = os.environ["LANGUAGE"]
+
+CHOSEN = ""
+def choose():
+    global CHOSEN
+    CHOSEN = os.environ["LANGUAGE"]
 
 def configured(translator):
     translator.language = os.environ["LANGUAGE"]
@@ -168,6 +189,11 @@ SETTINGS = {
     "self": "translate = step(Translator(os.environ['LANGUAGE']).translate)",
     "beside a counter": "translate = step(Translator(os.environ['LANGUAGE']).count)",
     "set by a function": "translate = step(configured(Translator('')).translate)",
+    "a property": "translate = step(Guarded(os.environ['LANGUAGE']).translate)",
+    "a list": "translate = step(Listed(os.environ['LANGUAGE']).translate)",
+    "a class's": f"{NAMED}Defaults.language",
+    "a global that is assigned": f"[choose()]{NAMED}CHOSEN",
+    "an array": f"A = numpy.array([os.environ['LANGUAGE']]){NAMED}str(A[0])",
     "a global": f"T = Translator(os.environ['LANGUAGE']){NAMED}T.language",
     "a frozen global": f"T = Frozen(os.environ['LANGUAGE']){NAMED}T.language",
     "a method of text": f"render = os.environ['LANGUAGE'].format{NAMED}render()",
@@ -191,23 +217,40 @@ async def test_a_setting_counts_although_some_function_assigns_its_name(
     assert (await engine.recover(run, approve=gate)).output == "de"
 
 
-@pytest.mark.parametrize(
-    ("edit", "output"),
-    [("CONFIG['word'] = 'new'", "new old"), ("NOTES.word = 'new'", "old new"), ("LOG.clear()", "")],
-)
-async def test_a_cell_may_change_data_in_place(edit, output, engine, monkeypatch):
-    cell = (
-        "CONFIG, NOTES, LOG = {'word': 'old'}, SimpleNamespace(word='old'), []\n"
-        "@step\nasync def say() -> str:\n    LOG.append(1)\n"
-        "    return f\"{CONFIG['word']} {NOTES.word}\"\n"
-        "@workflow\nasync def says(ctx): return await say()"
-    )
-    monkeypatch.setitem(linecache.cache, "<cell>", (0, None, cell.splitlines(True), "<cell>"))
+CELL = """
+CONFIG, NOTES, LOG, SENT = {"word": "a"}, SimpleNamespace(word="b"), [], 0
+
+class Sayer:
+    def __init__(self): self.words = ["c"]
+
+    @step
+    async def say(self) -> str:
+        global SENT
+        SENT += 1
+        LOG.append(1)
+        return CONFIG["word"] + NOTES.word + self.words[-1]
+
+sayer = Sayer()
+
+@workflow
+async def says(ctx): return await sayer.say()
+"""
+EDITS = {
+    "CONFIG['word'] = 'x'": "xbc",
+    "NOTES.word = 'x'": "axc",
+    "sayer.words.append('x')": "abx",
+    "LOG.clear()": "abc",
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+async def test_a_cell_may_change_data_in_place(edit, engine, monkeypatch):
+    monkeypatch.setitem(linecache.cache, "<cell>", (0, None, CELL.splitlines(True), "<cell>"))
     names = {**globals(), "__name__": "cell"}
     del names["__file__"]
-    exec(compile(cell, "<cell>", "exec"), names)
+    exec(compile(CELL, "<cell>", "exec"), names)
     run = await engine.run(names["says"]())
     exec(edit, names)
     gates = (await engine.resume(run)).gates
-    assert bool(gates) == bool(output)
-    assert (await engine.recover(run, approve=gates)).output == (output or "old old")
+    assert bool(gates) == (EDITS[edit] != "abc")
+    assert (await engine.recover(run, approve=gates)).output == EDITS[edit]

@@ -338,3 +338,15 @@ async def test_a_brief_list_of_runs_reads_no_large_value(monkeypatch):
         monkeypatch.setattr(engine.store, "load", None)
         listed = [(run.output, run.arguments) for run in await engine.runs(brief=True)]
     assert listed == [(None, {}), (None, {"text": "small"})]
+
+
+async def test_a_key_names_its_line_after_the_first_run_is_deleted():
+    @workflow
+    async def nightly(ctx) -> None:
+        pass
+
+    async with Engine("memory:") as engine:
+        first = await engine.run(nightly(), idempotency_key="k")
+        second = await engine.resume("key:k")
+        await engine.delete(first)
+        assert (await engine.resume("key:k")).resumed_from == second.id

@@ -112,6 +112,7 @@ def _sighting(step: Subject, classes: Sequence[Any], execution: Execution) -> _S
         contents.mutable,
         contents.opaque,
         *contents.holders,
+        *contents.settings,
     )
     if not (known := execution.functions.get(key)):
         mutables = execution.body.mutables

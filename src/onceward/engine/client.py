@@ -23,7 +23,7 @@ from onceward.engine.runtime import Runtime
 from onceward.engine.views import bare_view, views
 from onceward.errors import OncewardError
 from onceward.journal.gates import GATE, decide, gate_of
-from onceward.journal.runs import RUN, RunRow, find_row, keyed_id, run_of
+from onceward.journal.runs import RUN, RunRow, find_row, keyed_id, newest_run, run_of
 from onceward.records import (
     VERDICTS,
     Cost,
@@ -375,6 +375,10 @@ class Client:
     async def _row(self, run: RunRef) -> RunRow:
         if isinstance(run, str) and run.startswith(BY_KEY):
             run = keyed_id(self.scope, run.removeprefix(BY_KEY))
+            # The key lasts as long as its line, whose first run `gc` may have deleted.
+            is_gone = not await self.store.get(self.scope, RUN, run)
+            if is_gone and (newest := await newest_run(self.store, self.scope, run)):
+                return newest
         return run_of(await find_row(self.store, self.scope, RUN, id_of(run)))
 
     async def _line(self, run: RunRef) -> str:

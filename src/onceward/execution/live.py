@@ -11,9 +11,10 @@ from typing import Any, Literal, cast
 
 from msgspec.structs import replace
 
+from onceward.execution.branch_failures import BranchFailures
 from onceward.execution.context import AROUND_CALLS, CURRENT_CALL, Call, CallContext
-from onceward.execution.events import call_event, failure_note, record_event
-from onceward.execution.reuse_log import ReuseLog
+from onceward.execution.events import call_event, record_event
+from onceward.execution.reuse_log import ReuseLog, is_unchanged
 from onceward.execution.state import RunState
 from onceward.journal.entries import (
     MAX_VALUE_BYTES,
@@ -31,7 +32,7 @@ from onceward.journal.writer import Item
 from onceward.jsontext import dumps
 from onceward.records import Event, Failure
 from onceward.replay.branches import Branch
-from onceward.replay.calls import CallSite, ReplayedCall, here
+from onceward.replay.calls import CallSite, ReplayedCall
 from onceward.replay.loop import call_outside
 from onceward.replay.replayer import Replayer, Workload
 from onceward.replay.stopping import cleanup_failure, must_clean_up
@@ -62,8 +63,7 @@ class LiveExecution(Replayer):
         self.live_calls = self._live.keys()
         """In the order in which the body made them."""
         self._follows = self._cancel_due = self._draining = False
-        self._given_up: dict[str, tuple[ReplayedCall, int]] = {}
-        """By branch: the last call that it stopped waiting for, and the releases until then."""
+        self._failures_of_branches = BranchFailures(state)
         self._committing: set[ReplayedCall] = set()
         self._reuses = ReuseLog(state)
         state.on_rest, state.writer.on_commit = self.settled, self._release_committed
@@ -220,24 +220,18 @@ class LiveExecution(Replayer):
 
     def blame(self, branch: Branch, error: BaseException) -> None:
         super().blame(branch, error)
-        call, releases = self._given_up.get(branch.path, (None, 0))
-        cut_short = call if releases == self.releases else None
-        if self.closed or not (branch.parent or cut_short) or not isinstance(error, Exception):
-            return
-        note = failure_note(here(), error, cut_short)
-        if note.failure not in self.index.noted_failures:
-            self.index.noted_failures.add(note.failure)
-            self._writer.defer(Item("note", dumps(note)))
+        if isinstance(error, Exception) and not self.closed:
+            self._failures_of_branches.note(branch, error)
 
     def close_branch(self, path: str) -> None:
         super().close_branch(path)
-        self._given_up.pop(path, None)
+        self._failures_of_branches.forget(path)
 
     def abandon(self, call: ReplayedCall) -> None:
         super().abandon(call)
-        if call.kind in ("model", "tool", "step"):
-            self._given_up[call.site.branch.path] = call, self.releases
-        if (context := self._live.get(call)) and not context.protected:
+        context = self._live.get(call)
+        self._failures_of_branches.gave_up(call, context.record.gate if context else "")
+        if context and not context.protected:
             self._stop(context)
 
     def replayed(self, call: ReplayedCall, record: IndexedRecord, first_use: bool) -> None:
@@ -416,7 +410,7 @@ class LiveExecution(Replayer):
         # The task refers to the context, and a cycle would wait for the collector.
         del context.task
         self.state.performing -= 1
-        if call.is_recheck and call.previous and _is_unchanged(record, call.previous):
+        if call.is_recheck and call.previous and is_unchanged(record, call.previous):
             return self.confirm(call, call.previous)
         if self._reuses.has_confirmed:
             self.flush_reused()
@@ -455,15 +449,3 @@ class LiveExecution(Replayer):
         """Release what a commit made durable, without waiting for another turn of the loop."""
         if self.committed and not self._scheduled:
             self.drive_now()
-
-
-def _is_unchanged(new: Record, old: IndexedRecord) -> bool:
-    """Whether storing `new` would only add a second copy of `old`."""
-    if old.void or old.error or new.error or new.gate or new.usage or new.token != old.token:
-        return False
-    return new.worktree == old.worktree and _is_same_json(new.value, old.value)
-
-
-def _is_same_json(one: Any, other: Any) -> bool:
-    """Unlike `==`, this tells 1 from true, and one order of keys from another."""
-    return bool(one == other) and (type(one) is str or dumps(one) == dumps(other))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from onceward.execution.state import RunState
-from onceward.journal.entries import Reused, Upgrade
+from onceward.journal.entries import IndexedRecord, Record, Reused, Upgrade
 from onceward.journal.writer import Item
 from onceward.jsontext import dumps
 
@@ -33,3 +35,15 @@ class ReuseLog:
                 state.write_before_effects("reused", entry)
             else:
                 state.writer.defer(Item("reused", dumps(entry)))
+
+
+def is_unchanged(new: Record, old: IndexedRecord) -> bool:
+    """Whether storing `new` would only add a second copy of `old`."""
+    if old.void or old.error or new.error or new.gate or new.usage or new.token != old.token:
+        return False
+    return new.worktree == old.worktree and _is_same_json(new.value, old.value)
+
+
+def _is_same_json(one: Any, other: Any) -> bool:
+    """Unlike `==`, this tells 1 from true, and one order of keys from another."""
+    return bool(one == other) and (type(one) is str or dumps(one) == dumps(other))

@@ -27,12 +27,14 @@ from onceward.values.objects import (
     attributes_of,
     closure_of,
     defaults_of,
+    hash_of_table,
     is_frozen,
     is_inert,
     is_record,
     is_scalar,
+    is_table,
 )
-from onceward.values.settings import Setting
+from onceward.values.settings import WITHOUT_SOURCE, Setting, state_of
 from onceward.values.signatures import Dependency
 from onceward.values.sources import (
     MUTATORS,
@@ -78,7 +80,7 @@ class Contents:
         """By a name such as `client.session_id`, so that a gate can say which value differs."""
         self._home, self._arguments = home, arguments
         self._open: set[int] = set()
-        self._objects = 0
+        self._objects, self._is_in_cell = 0, False
         self._changed: set[str] = set()
         self._noted: dict[int, set[str]] = {}
         """By id, the parts of `_changed` that it has come across itself."""
@@ -91,7 +93,7 @@ class Contents:
         self.holders: list[str] = []
         """For each variable, a token of the very object that it lives in."""
         self.settings: list[Setting] = []
-        """The attributes among the variables that hold a simple value, as it was first seen."""
+        """Attributes that are variables, as they were first seen, and a notebook's data."""
         self._looks: list[tuple[Callable[[Any], Named], Any, Named]] = []
         """Each thing that it looked into and that can change: how, at what, and what it saw."""
 
@@ -123,7 +125,9 @@ class Contents:
             return self._opaque(value)
         self._open.add(id(value))
         try:
-            if (is_long or issubclass(kind, _CONTAINERS)) and not self._arguments:
+            if (
+                is_long or issubclass(kind, _CONTAINERS) or is_table(value)
+            ) and not self._arguments:
                 return self.at_first_sight(value)
             return [kind.__name__, self._inside(value)]
         finally:
@@ -162,6 +166,9 @@ class Contents:
             return [value.isoformat(), value.fold, is_scalar(type(zone)) and repr(zone)]
         if is_scalar(kind):
             return str(value) if "path" in package_of(kind) else repr(value)
+        if is_table(value) and not self._arguments:
+            self.mutable = True
+            return hash_of_table(value)
         if is_inert(kind):
             return [*map(self.of, value.__args__)] if get_origin(value) is Literal else None
         return self._object(value)
@@ -196,18 +203,10 @@ class Contents:
                 # A simple value in a frozen object stays, whatever else has that name.
                 changed = set() if is_frozen(kind) and _is_simple(item) else self._changed
                 if f".{name}" in changed:
-                    self._note_setting(value, name, item)
+                    self.settings += first_setting(value, name, item, self._home)
                     seen |= {name: _ANY} if name in seen else {}
                 described[name] = self._named(f".{name}", item, value, changed)
         return described
-
-    def _note_setting(self, holder: Any, name: str, item: Any) -> None:
-        first = _first_sight(holder, None).attributes
-        if name not in first:
-            first[name] = digest(Contents("", arguments=True).of(item)) if _is_simple(item) else ""
-        if first[name]:
-            label = f"{name} of {type(holder).__name__}"
-            self.settings.append(Setting(label, first[name], frozenset([f".{name}"])))
 
     def _users_attributes(self, kind: Any, found: dict[str, Any], record: bool) -> dict[str, Any]:
         """Leave out what a base class from a library keeps, since that is opaque."""
@@ -255,6 +254,7 @@ class Contents:
             return [package_of(function), *wrapped]
         changed, computed = variables_around(code, code.co_filename)
         self.note_changes(code.co_filename)
+        self._is_in_cell |= "__file__" not in function.__globals__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         held = {
             name: self._named(name, x, x if isinstance(x, _CONTAINERS) else cells[name], changed)
@@ -284,6 +284,8 @@ class Contents:
             return self._variable(name, holder)
         if not self._apart:
             return self.of(value)
+        if self._is_in_cell and isinstance(value, _CONTAINERS):
+            self._as_it_is_now(name, value)
         self._path.append(name if name[0] == "." else f" {name}")
         count, described = len(self.held), self.of(value)
         if len(self.held) == count:
@@ -291,6 +293,13 @@ class Contents:
             described = None
         self._path.pop()
         return described
+
+    def _as_it_is_now(self, name: str, value: Any) -> None:
+        """A later cell of the notebook may change it in place."""
+        if first_setting(value, "", value, self._home):  # Otherwise it is too large.
+            state = self._look(lambda x: {"": state_of(x, self._home)}, value)[""]
+            names = frozenset([name, WITHOUT_SOURCE])
+            self.settings.append(Setting(f"what {name.lstrip('.')} holds", state, names))
 
     def _variable(self, name: str, holder: Any) -> Any:
         self.variables.add(name)
@@ -338,7 +347,7 @@ class _Sight:
         self.value, self.token, self.hash = value, new_id(), ""
         self.contents: Contents | None = None
         self.attributes: dict[str, str] = {}
-        """For each attribute that is a variable, a hash of its first value if that was simple."""
+        """For each attribute that is a variable, the state of its first value."""
 
 
 _sights: OrderedDict[int, _Sight] = OrderedDict()
@@ -370,6 +379,19 @@ def _sight_of(value: Any) -> Named:
 
 def _code_of(function: FunctionType) -> Named:
     return {"": function.__code__}
+
+
+def first_setting(holder: Any, name: str, value: Any, home: str) -> list[Setting]:
+    """For a variable of an object, a class or a module: what this process first saw in it."""
+    first = _first_sight(holder, None).attributes
+    if name not in first:
+        first[name] = state_of(value, home)
+    if type(holder) is dict:
+        label, changed = name, [name, f".{name}"]
+    else:
+        kind = holder if isinstance(holder, type) else type(holder)
+        label, changed = f"{name} of {kind.__name__}", [f".{name}"]
+    return [Setting(label, first[name], frozenset(changed))] if first[name] else []
 
 
 def token_of(value: Any) -> str:

@@ -22,10 +22,10 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from onceward.values.callables import layers_of
-from onceward.values.contents import CODE, Composite, Contents
+from onceward.values.contents import CODE, Composite, Contents, first_setting
 from onceward.values.function_facts import FunctionFacts, documented_in, facts_of
 from onceward.values.held import code_in, methods_in
-from onceward.values.keys import digest
+from onceward.values.keys import ATOMS, digest
 from onceward.values.late_imports import LateImports
 from onceward.values.objects import (
     attributes_of,
@@ -33,7 +33,7 @@ from onceward.values.objects import (
     defaults_of,
     is_record,
 )
-from onceward.values.settings import WITHOUT_SOURCE, Setting
+from onceward.values.settings import WITHOUT_SOURCE, Setting, reassigning, state_of
 from onceward.values.sources import (
     Source,
     as_data,
@@ -46,10 +46,10 @@ from onceward.values.sources import (
     source_of,
     statements_by_name,
 )
-from onceward.values.variables import present_state
 
 Namespace = dict[str, Any]
 _MISSING = object()
+_SIMPLE = (*ATOMS, float)
 MAX_KEPT = 512
 
 
@@ -77,7 +77,7 @@ class Fingerprint:
         self.entries = {facts_of(x.__code__) for x in roots if isinstance(x, FunctionType)}
         """The functions that it, and its steps, start in."""
         self.settings: list[Setting] = []
-        self._states: list[tuple[Any, bytes]] = []
+        self._states: list[tuple[Any, str]] = []
         """The data from a notebook's cells that it names, each with what it held."""
         self.may_handle_errors = False
         """Whether its functions may have a `try` or an `async with`."""
@@ -109,7 +109,7 @@ class Fingerprint:
             if names.get(name, _MISSING) is not then:
                 return False
         states = self._states
-        return not states or all(present_state(x, self._home) == then for x, then in states)
+        return not states or all(state_of(x, self._home) == then for x, then in states)
 
     @property
     def values(self) -> list[Any]:
@@ -218,10 +218,16 @@ class Fingerprint:
             ):
                 self.mutables.setdefault(id(value), (names, name))  # It may be imported by name.
             self._by_source(name, names, user)
+            if type(value) in _SIMPLE:
+                self.settings += first_setting(names, name, value, self._home)
             return
         if value is not _MISSING or "__file__" not in names:  # A later cell may define the name.
             self._bindings.append((names, name, value))
         self.names[id(value)] = min(name, self.names.get(id(value), name))
+        if self._into_steps and "__file__" not in names and type(value) in _SIMPLE:
+            # No file says whether it is a constant, so the run's own code decides.
+            self.settings.append(Setting(name, digest(value), frozenset([reassigning(name)])))
+            return
         if value is _MISSING or self._by_value(name, value):
             return
         self.mutables.setdefault(id(value), (names, name))
@@ -248,10 +254,10 @@ class Fingerprint:
 
     def _as_it_is_now(self, name: str, value: Any) -> None:
         """A later cell may change it in place."""
-        if self._into_steps and (state := present_state(value, self._home)):
+        if self._into_steps and (state := state_of(value, self._home)):
             self._states.append((value, state))
             names = [name, WITHOUT_SOURCE, *(f".{x}" for x in attributes_of(value))]
-            self.settings.append(Setting(f"what {name} holds", digest(state), frozenset(names)))
+            self.settings.append(Setting(f"what {name} holds", state, frozenset(names)))
 
     def _as_loaded(self, name: str, value: Any, names: Namespace) -> None:
         """Count data such as parsed settings by its value, unless it holds more than data."""
@@ -355,6 +361,8 @@ class Fingerprint:
                 self._queue += [x for f in functions for x in code_in(f, self._home)]
             elif f".{name}" in source.changed_names:
                 self.mutables[id(cls), name] = cls, name
+                if name in assigned and type(member) in _SIMPLE:
+                    self.settings += first_setting(cls, name, member, self._home)
             elif name in assigned or name in members or (not node and name[0] != "_"):
                 self._bindings += [] if name in members else [(vars(cls), name, member)]
                 self._by_value(label, member)

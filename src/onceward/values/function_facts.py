@@ -39,6 +39,9 @@ class FunctionFacts:
         codes = [inner for inner in codes_in(code) if inner not in left_out]
         steps = [step for inner in codes for step in dis.get_instructions(inner)]
         self.globals = {x.argval for x in steps if x.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
+        self.reassigned = {x.argval for x in steps if x.opname == "STORE_GLOBAL"}
+        decorators = (x for node in nodes for x in getattr(node, "decorator_list", ()))
+        self.is_setter = any(_last_name(x) == "setter" for x in decorators)
         defaults = [x for n in nodes for x in (*n.args.defaults, *n.args.kw_defaults) if x]
         variables, mentioned = names_in([x for x in defaults if not _is_dependency(x)])
         self.globals |= variables - set(code.co_freevars)

@@ -6,13 +6,16 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Hashable
+from hashlib import sha256
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, cast
 
 from msgspec import Struct
 
+from onceward.values.keys import digest
 from onceward.values.sources import package_of
 
+MAX_CELLS = 1_000_000
 _SCALAR_PACKAGES = {"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid", "zoneinfo"}
 
 
@@ -45,6 +48,31 @@ def attributes_of(value: Any) -> dict[str, Any]:
         except AttributeError:  # The slot is empty.
             continue
     return found
+
+
+def data_of(value: Any) -> dict[str, Any]:
+    """Its attributes, without those of Python's, of pydantic's and of cached properties."""
+    found, kind = attributes_of(value), type(value)
+    found |= (found.get("__pydantic_private__") or {}) | (found.get("__pydantic_extra__") or {})
+    return {
+        name: item
+        for name, item in found.items()
+        if not name.startswith("__")
+        and type(getattr(kind, name, None)) is not functools.cached_property
+    }
+
+
+def is_table(value: Any) -> bool:
+    """An array of NumPy's, or a frame or series of pandas, that is small enough to hash."""
+    kind = type(value)
+    has_cells = hasattr(kind, "__array__") and hasattr(kind, "__len__")
+    return has_cells and package_of(kind) in ("numpy", "pandas") and value.size <= MAX_CELLS
+
+
+def hash_of_table(table: Any) -> str:
+    array, labels = table.__array__(), [list(axis) for axis in getattr(table, "axes", ())]
+    data = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+    return digest(str(array.dtype), array.shape, repr(labels), sha256(data).hexdigest())
 
 
 @functools.lru_cache(maxsize=1024)

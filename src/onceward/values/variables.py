@@ -29,14 +29,13 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-import msgspec
 from msgspec import Struct
 
 from onceward.values.contents import Composite
 from onceward.values.keys import ATOMS
 from onceward.values.objects import (
-    attributes_of,
     cell_contents,
+    data_of,
     defaults_of,
     is_record,
     is_scalar,
@@ -46,7 +45,6 @@ from onceward.values.sources import is_users_file, is_users_module, package_of
 MAX_OWNERS = 50
 MAX_ITEMS = 100
 """How much of one variable is compared. For the rest, the step's source says what it changes."""
-MAX_STATE_BYTES = 100_000
 MAX_OUTSIDE = 100_000
 _SEQUENCES = (list, tuple, deque, bytearray)
 _STREAMS = (io.StringIO, io.BytesIO, queue.Queue, asyncio.Queue, itertools.count)
@@ -109,7 +107,7 @@ class Variables(dict[tuple[str, str], Variable]):
             self._seen.add(id(value))
             path = path or "self"
             self[path, ""] = Variable(path, "", value, None)
-            for name, item in _data_of(value).items():
+            for name, item in data_of(value).items():
                 self.add(path, f".{name}", value, item)
 
     def _open_function(self, function: FunctionType) -> None:
@@ -148,7 +146,7 @@ class Snapshot:
         if issubclass(kind, set | frozenset):
             return len(value), set(self._last(len(value), iter(value)))
         if _has_data(kind, self._home):
-            return kind, self._of(_data_of(value))
+            return kind, self._of(data_of(value))
         if is_scalar(kind) or issubclass(kind, bytes | str | enum.Enum | itertools.count):
             return value if kind is bytes else repr(value)
         if issubclass(kind, io.StringIO | io.BytesIO):
@@ -181,30 +179,6 @@ def _has_data(kind: type, home: str) -> bool:
         return False
     is_users = is_users_module(sys.modules.get(kind.__module__), home)
     return is_users or is_record(kind) or kind is SimpleNamespace
-
-
-def _data_of(value: Any) -> dict[str, Any]:
-    found, kind = attributes_of(value), type(value)
-    found |= (found.get("__pydantic_private__") or {}) | (found.get("__pydantic_extra__") or {})
-    return {
-        name: item
-        for name, item in found.items()
-        if not name.startswith("__")
-        and type(getattr(kind, name, None)) is not functools.cached_property
-    }
-
-
-def present_state(value: Any, home: str) -> bytes | None:
-    """The data in `value` as it is now. None if that is large, or is not JSON data."""
-
-    def inside(item: Any) -> Any:
-        return _data_of(item) if _has_data(type(item), home) else None
-
-    try:
-        state = msgspec.json.encode(value, enc_hook=inside, order="deterministic")
-    except (TypeError, ValueError, RuntimeError):
-        return None
-    return state if len(state) <= MAX_STATE_BYTES else None
 
 
 def reachable_from(roots: Iterable[Any]) -> dict[int, Any]:
