@@ -219,6 +219,8 @@ async def test_a_setting_counts_although_some_function_assigns_its_name(
 
 CELL = """
 CONFIG, NOTES, LOG, SENT = {"word": "a"}, SimpleNamespace(word="b"), [], 0
+import numpy
+ARRAY = numpy.array([0])
 
 class Sayer:
     def __init__(self): self.words = ["c"]
@@ -228,7 +230,7 @@ class Sayer:
         global SENT
         SENT += 1
         LOG.append(1)
-        return CONFIG["word"] + NOTES.word + self.words[-1]
+        return CONFIG["word"] + NOTES.word + self.words[-1] + "!" * int(ARRAY[0])
 
 sayer = Sayer()
 
@@ -239,6 +241,7 @@ EDITS = {
     "CONFIG['word'] = 'x'": "xbc",
     "NOTES.word = 'x'": "axc",
     "sayer.words.append('x')": "abx",
+    "ARRAY[0] = 1": "abc!",
     "LOG.clear()": "abc",
 }
 

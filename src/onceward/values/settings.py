@@ -16,7 +16,7 @@ import msgspec
 
 from onceward.values.function_facts import FunctionFacts
 from onceward.values.keys import digest
-from onceward.values.objects import data_of, is_record, is_scalar
+from onceward.values.objects import data_of, hash_of_table, is_record, is_scalar, is_table
 from onceward.values.sources import is_users_module
 
 MAX_BYTES, MAX_OBJECTS = 100_000, 2_000
@@ -48,6 +48,8 @@ def state_of(value: Any, home: str) -> str:
             raise ValueError("It is too large.")
         if hasattr(kind, "get_secret_value"):
             return item.get_secret_value()
+        if is_table(item) and item.size <= MAX_BYTES // 8:
+            return hash_of_table(item)
         if is_scalar(kind) or kind is re.Pattern:
             return str(item)
         is_users = is_users_module(sys.modules.get(kind.__module__), home)
