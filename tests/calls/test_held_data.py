@@ -217,8 +217,33 @@ async def test_a_setting_counts_although_some_function_assigns_its_name(
     assert (await engine.recover(run, approve=gate)).output == "de"
 
 
+UNCHANGED = {
+    "an attribute that no step reads": (
+        "T = Translator('fr')\nT.calls = os.urandom(8).hex()\ntranslate = step(T.translate)"
+    ),
+    "in a global": f"T = Translator('fr'); T.calls = os.urandom(8).hex(){NAMED}T.language",
+    "objects in an array": f"A = numpy.array([object(), {{1}}]){NAMED}str(len(A))",
+    "no array": f"P = numpy.poly1d([1, 2]){NAMED}str(P(1))",
+    "data that holds itself": (
+        "T = Listed('fr')\nT.languages.append(T)\ntranslate = step(T.translate)"
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UNCHANGED)
+async def test_a_resume_in_a_new_process_asks_nothing(case, load, engine, monkeypatch):
+    monkeypatch.setenv("LANGUAGE", "fr")
+    run = await engine.run(load(app=TRANSLATOR.format(UNCHANGED[case]))())
+    load()
+    assert (run.status, (await engine.resume(run)).status) == ("completed", "completed")
+
+
 CELL = """
 CONFIG, NOTES, LOG, SENT = {"word": "a"}, SimpleNamespace(word="b"), [], 0
+class Mail:
+    def __init__(self): self.outbox = []
+    def send(self): self.outbox.append(1)
+CLIENTS = {"mail": Mail()}
 import numpy
 ARRAY = numpy.array([0])
 
@@ -230,6 +255,7 @@ class Sayer:
         global SENT
         SENT += 1
         LOG.append(1)
+        CLIENTS["mail"].send()
         return CONFIG["word"] + NOTES.word + self.words[-1] + "!" * int(ARRAY[0])
 
 sayer = Sayer()

@@ -56,8 +56,8 @@ async def test_a_task_is_woken_by_a_callback_that_only_asks_for_the_result():
     [(wake, _)] = future._callbacks
     future.remove_done_callback(wake)
     future.set_exception(KeyError())
-    assert wake.__name__ == "task_wakeup"
-    asyncio.get_running_loop().call_soon(wake, loop._Succeeded)
+    assert (wake.__name__, type(future._exception)) == ("task_wakeup", KeyError)
+    asyncio.get_running_loop().call_soon(wake, loop._Succeeded(future))
     with pytest.raises(KeyError):
         await task
 

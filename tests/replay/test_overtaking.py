@@ -148,3 +148,27 @@ async def test_a_document_that_is_removed_and_comes_back_is_written_again(engine
         source.update({name: name in night for name in "abc"})
         run = await (engine.resume(run, recheck=True) if run else engine.run(sync()))
         assert (run.status, index) == ("completed", set(night))
+
+
+async def test_an_effect_spares_a_sibling_branch_that_failed_early(engine, log, send):
+    news = {"a": 1, "b": 1}
+
+    @step(effect="read")
+    async def fetch(name: str) -> int:
+        await asyncio.sleep(0.02 * (name == "b"))
+        return news[name]
+
+    @workflow
+    async def watch(ctx) -> None:
+        async def tell(name):
+            await send(f"{name} {await fetch(name)}")
+
+        await ctx.map(tell, "ab")
+
+    run = await engine.run(watch())
+    del news["a"]
+    news.update(b=2)
+    run = await engine.resume(run, recheck=True)
+    assert (await engine.recover(run, approve=run.gates)).status == "failed"
+    news.update(a=1)
+    assert ((await engine.resume(run)).status, log) == ("completed", ["a 1", "b 1", "b 2"])

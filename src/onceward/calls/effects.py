@@ -329,7 +329,7 @@ class EffectCall(Unrepeatable):
         index, path = context.index, self.site.branch.path
         overtaken = index.overtake(path, self._restored)
         if index.earlier and not self._restored:
-            overtaken += index.overwrite(path, self.site.execution.open_branches)
+            overtaken += index.overwrite(path)
         if overtaken:
             context.before_effects("void", Marked(overtaken))
         if self.is_cleanup:

@@ -18,7 +18,7 @@ from onceward.values.classes import may_be_one_name
 from onceward.values.contents import Composite, Contents
 from onceward.values.fingerprints import Fingerprint, fingerprint_of
 from onceward.values.keys import digest
-from onceward.values.settings import counted
+from onceward.values.settings import called_among, counted
 from onceward.values.sources import package_of
 
 _CURE = "what differs in each process, such as a client or a token, should come through Depends"
@@ -127,8 +127,8 @@ def _sighting(step: Subject, classes: Sequence[Any], execution: Execution) -> _S
         known = execution.functions[key] = function, reach if is_watched else None
     identified = known[0], known[1] and known[1]._replace(function=step.function)
     arguments = execution.arguments_hash if known[0].arguments or known[0].version else ""
-    is_affected = contents.settings or reached.settings or _changed_globals(reached)
-    others = execution.body.with_steps() if is_affected else None
+    is_affected = contents.settings or reached.settings or reached.of_cells
+    others = execution.body.with_steps() if is_affected or _changed_globals(reached) else None
     seen = step.function, classes, contents, reached, execution.body, others, arguments, is_plain
     return _Sighting(identified, *seen)
 
@@ -158,11 +158,16 @@ def _changed_for_other_steps(step: Fingerprint, body: Fingerprint) -> list[tuple
     return [place for place in changed if place[1] in read]
 
 
-def _settings(contents: Contents, step: Fingerprint, body: Fingerprint) -> dict[str, str]:
-    if not (settings := [*contents.settings, *step.settings]):
-        return {}
+def _constants(contents: Contents, step: Fingerprint, body: Fingerprint) -> dict[str, str]:
+    """With the settings that count, and without a notebook's globals that the run assigns."""
+    if not (contents.settings or step.settings or step.of_cells):
+        return step.constants
     whole = body.with_steps()
-    return counted(settings, step.running | whole.running, step.entries | whole.entries)
+    by_run = called_among(step.running | whole.running, step.entries | whole.entries)
+    assigned = step.of_cells.keys() & {name for facts in by_run for name in facts.reassigned}
+    constants = {name: item for name, item in step.constants.items() if name not in assigned}
+    settings = [*contents.settings, *step.settings]
+    return constants | counted(settings, called_among(step.running, step.entries), by_run)
 
 
 def _function_of(
@@ -182,7 +187,7 @@ def _function_of(
         id="",
         origin=" ".join(_origin(x) for x in contents.code if isinstance(x, FunctionType)),
         code=reached.code,
-        constants=reached.constants | _settings(contents, reached, body),
+        constants=_constants(contents, reached, body),
         data=data,
         variable=variable if is_unseen else "",
         arguments=execution.arguments_hash if is_unseen else "",

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from onceward.execution.events import failure_note
 from onceward.execution.state import RunState
 from onceward.journal.writer import Item
 from onceward.jsontext import dumps
-from onceward.records import Gate
+from onceward.records import Failure, Gate
 from onceward.replay.branches import Branch
 from onceward.replay.calls import ReplayedCall, here
+from onceward.values.stored_errors import failure_of
 
 
 class _GivenUp(NamedTuple):
@@ -25,6 +28,18 @@ class BranchFailures:
         self._state = state
         self._last: dict[str, _GivenUp] = {}
         """By branch."""
+        self._at_gates: list[tuple[Exception, Gate]] = []
+
+    def failure_of(self, error: BaseException) -> Failure:
+        """For the run's row. The exception is left as it is, since the body may look at it."""
+        failure = failure_of(error)
+        if not (gate := next((gate for x, gate in self._at_gates if x is error), None)):
+            return failure
+        message = (
+            f"{failure.message} ({gate.tool} was waiting for a decision at its {gate.kind} gate. "
+            "Decide that while the run waits, or allow the call more time.)"
+        )
+        return replace(failure, message=message)
 
     def gave_up(self, call: ReplayedCall, gate_id: str) -> None:
         site, gate = call.site, self._state.gates.get(gate_id)
@@ -40,10 +55,7 @@ class BranchFailures:
         if not (branch.parent or cut_short):
             return
         if cut_short and (gate := cut_short.gate) and gate.state == "open":
-            error.add_note(
-                f"{gate.tool} was waiting for a decision at its {gate.kind} gate. Decide that "
-                "while the run waits, or allow the call more time"
-            )
+            self._at_gates.append((error, gate))
         note = failure_note(site, error, cut_short.call if cut_short else None)
         if note.failure not in (noted := self._state.index.noted_failures):
             noted.add(note.failure)

@@ -63,7 +63,7 @@ class LiveExecution(Replayer):
         self.live_calls = self._live.keys()
         """In the order in which the body made them."""
         self._follows = self._cancel_due = self._draining = False
-        self._failures_of_branches = BranchFailures(state)
+        self.branch_failures = BranchFailures(state)
         self._committing: set[ReplayedCall] = set()
         self._reuses = ReuseLog(state)
         state.on_rest, state.writer.on_commit = self.settled, self._release_committed
@@ -221,16 +221,16 @@ class LiveExecution(Replayer):
     def blame(self, branch: Branch, error: BaseException) -> None:
         super().blame(branch, error)
         if isinstance(error, Exception) and not self.closed:
-            self._failures_of_branches.note(branch, error)
+            self.branch_failures.note(branch, error)
 
     def close_branch(self, path: str) -> None:
         super().close_branch(path)
-        self._failures_of_branches.forget(path)
+        self.branch_failures.forget(path)
 
     def abandon(self, call: ReplayedCall) -> None:
         super().abandon(call)
         context = self._live.get(call)
-        self._failures_of_branches.gave_up(call, context.record.gate if context else "")
+        self.branch_failures.gave_up(call, context.record.gate if context else "")
         if context and not context.protected:
             self._stop(context)
 

@@ -237,7 +237,7 @@ class Supervisor:
         if self._stopping:
             return await self._leave(*self._stopping)
         if error := self.execution.error:
-            return await self._leave("failed", failure_of(error))
+            return await self._leave("failed", self.execution.branch_failures.failure_of(error))
         if not isinstance(output := self.execution.main.result(), Restart):
             return await self._leave("completed", output=output)
         self.execution.drain()

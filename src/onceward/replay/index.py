@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from array import array
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -90,6 +90,7 @@ class ReplayIndex:
         self._cleanup_starts: dict[str, list[int]] = {}
         """By key, each position at which one began. After a crash it begins again."""
         self._swept: set[str] = set()
+        self._unjoined: set[str] = set()
         self._undone_elsewhere: dict[int, Cleanup] = {}
         self.used_gates: set[str] = set()
         """The gates whose decisions an earlier run has acted on."""
@@ -355,17 +356,22 @@ class ReplayIndex:
             overtaken += [record for record in later if _are_related(path, branch_of(record.key))]
         return _void(overtaken)
 
-    def overwrite(self, path: str, open_branches: Container[str]) -> list[int]:
-        """Void the unused step records beside `path`, except in the branches that are open.
+    def overwrite(self, path: str) -> list[int]:
+        """Void the unused step records beside `path`, except in branches that are not yet joined.
 
         An item that has changed or gone has left its branch, and this effect may be what replaces
         or removes that item's work.
         """
-        return _void(self._tree.take_beside(path, open_branches))
+        return _void(self._tree.take_beside(path, self._unjoined))
 
-    def joined(self, path: str) -> None:
+    def forked(self, branches: Iterable[str]) -> None:
+        """They are independent until they are joined, so no effect of one overtakes another."""
+        self._unjoined.update(branches if self.earlier else ())
+
+    def joined(self, path: str, branches: Iterable[str]) -> None:
         """A fork in this branch has ended, so a later effect overtakes what it left unused."""
         self._swept.discard(path)
+        self._unjoined.difference_update(branches if self.earlier else ())
 
     @cached_property
     def _after_a_cleanup(self) -> list[IndexedRecord]:

@@ -90,14 +90,19 @@ class NumberedTask(asyncio.Task[Any]):
 
 
 class _Succeeded:
-    """Shown to a task in place of the future that wakes it.
+    """Shown to a task in place of the failed future that wakes it.
 
     A task throws a future's exception into its coroutine, and until the next wait Python then hides
     the exceptions that the outer coroutines are handling. A refund would not be known as cleanup.
     If the task just goes on, the `await` raises that exception itself, and nothing is hidden.
     """
 
-    result = staticmethod(bool)  # The task calls it only to see whether it raises.
+    def __init__(self, future: asyncio.Future[Any]) -> None:
+        self._future = future
+
+    def result(self) -> None:
+        if not self._future.cancelled():
+            self._future.exception()  # Otherwise asyncio may log that nobody has looked at it.
 
 
 class WorkflowLoop(asyncio.AbstractEventLoop):
@@ -173,8 +178,8 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> asyncio.Handle:
-        if getattr(callback, "__name__", "") == "task_wakeup":
-            args = (_Succeeded,)
+        if getattr(callback, "__name__", "") == "task_wakeup" and _has_failed(args[0]):
+            args = (_Succeeded(args[0]),)
         handle = asyncio.Handle(callback, args, self, context)
         self.ready.append(handle)
         return handle
@@ -234,6 +239,10 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         if not (self._closed or self.stuck):
             log.error("In a workflow: %s", context["message"], exc_info=context.get("exception"))
+
+
+def _has_failed(future: Any) -> bool:
+    return future._exception is not None or future.cancelled()
 
 
 def _never_idle(spinning: asyncio.Handle) -> OncewardError:

@@ -324,7 +324,8 @@ class Replayer(Execution):
         if self._begun and not self.main.done():
             # From a callback, since a task cannot be stepped from inside another.
             self.host_loop.call_soon(self._discard, context=self._context)
-        else:
+        elif self._begun:
+            self.error  # noqa: B018  (asyncio logs an exception that nobody has looked at)
             self.loop.unfinished()  # It lets go of the body's task, which refers back to it.
 
     def _discard(self) -> None:

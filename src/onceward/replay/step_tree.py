@@ -12,7 +12,7 @@ class StepTree:
     """Each record is taken out once, so a run's effects together cost no more than its records."""
 
     def __init__(self, records: Iterable[IndexedRecord], swept: set[str]) -> None:
-        """`swept` gets the branches whose closed children `take_beside` has been through."""
+        """`swept` gets the branches whose children `take_beside` has been through."""
         self._swept = swept
         self._nodes: dict[str, tuple[list[IndexedRecord], set[str]]] = {}
         """By path: a branch's own records, and its child branches."""
@@ -31,14 +31,14 @@ class StepTree:
             records.clear()
         return taken
 
-    def take_beside(self, path: str, open_branches: Container[str]) -> list[IndexedRecord]:
-        """Those in the other children of the branches around it, unless a child is open."""
+    def take_beside(self, path: str, spared: Container[str]) -> list[IndexedRecord]:
+        """Those in the other children of the branches around it, except in the `spared` ones."""
         taken: list[IndexedRecord] = []
         for outer in lineage(path):
             if outer != path and outer not in self._swept and outer in self._nodes:
                 self._swept.add(outer)
                 children = self._nodes[outer][1]
-                for child in [x for x in children if x not in open_branches]:
+                for child in [x for x in children if x not in spared]:
                     children.remove(child)
                     taken += self._take_inside(child)
         return taken

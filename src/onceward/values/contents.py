@@ -34,7 +34,7 @@ from onceward.values.objects import (
     is_scalar,
     is_table,
 )
-from onceward.values.settings import WITHOUT_SOURCE, Setting, state_of
+from onceward.values.settings import WITHOUT_SOURCE, Setting, State
 from onceward.values.signatures import Dependency
 from onceward.values.sources import (
     MUTATORS,
@@ -296,10 +296,11 @@ class Contents:
 
     def _as_it_is_now(self, name: str, value: Any) -> None:
         """A later cell of the notebook may change it in place."""
-        if first_setting(value, "", value, self._home):  # Otherwise it is too large.
-            state = self._look(lambda x: {"": state_of(x, self._home)}, value)[""]
-            names = frozenset([name, WITHOUT_SOURCE])
-            self.settings.append(Setting(f"what {name.lstrip('.')} holds", state, names))
+        if (state := State(value, self._home)).hash:
+            self._look(lambda x: {"": State(x, self._home).hash}, value)
+            label, names = name.lstrip("."), frozenset([name, WITHOUT_SOURCE, *state.attributes])
+            attribute = label if name != label else ""
+            self.settings.append(Setting(f"what {label} holds", state.hash, names, attribute))
 
     def _variable(self, name: str, holder: Any) -> Any:
         self.variables.add(name)
@@ -346,7 +347,7 @@ class _Sight:
     def __init__(self, value: Any) -> None:
         self.value, self.token, self.hash = value, new_id(), ""
         self.contents: Contents | None = None
-        self.attributes: dict[str, str] = {}
+        self.attributes: dict[str, State] = {}
         """For each attribute that is a variable, the state of its first value."""
 
 
@@ -385,13 +386,14 @@ def first_setting(holder: Any, name: str, value: Any, home: str) -> list[Setting
     """For a variable of an object, a class or a module: what this process first saw in it."""
     first = _first_sight(holder, None).attributes
     if name not in first:
-        first[name] = state_of(value, home)
+        first[name] = State(value, home)
+    if not (state := first[name]).hash:
+        return []
     if type(holder) is dict:
-        label, changed = name, [name, f".{name}"]
-    else:
-        kind = holder if isinstance(holder, type) else type(holder)
-        label, changed = f"{name} of {kind.__name__}", [f".{name}"]
-    return [Setting(label, first[name], frozenset(changed))] if first[name] else []
+        return [Setting(name, state.hash, frozenset([name, f".{name}"]))]
+    kind = holder if isinstance(holder, type) else type(holder)
+    names = frozenset([f".{name}", *state.attributes])
+    return [Setting(f"{name} of {kind.__name__}", state.hash, names, name)]
 
 
 def token_of(value: Any) -> str:

@@ -18,6 +18,7 @@ import sys
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import chain
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -28,12 +29,11 @@ from onceward.values.held import code_in, methods_in
 from onceward.values.keys import ATOMS, digest
 from onceward.values.late_imports import LateImports
 from onceward.values.objects import (
-    attributes_of,
     cell_contents,
     defaults_of,
     is_record,
 )
-from onceward.values.settings import WITHOUT_SOURCE, Setting, reassigning, state_of
+from onceward.values.settings import WITHOUT_SOURCE, Setting, State, called_among, changed_by
 from onceward.values.sources import (
     Source,
     as_data,
@@ -77,8 +77,10 @@ class Fingerprint:
         self.entries = {facts_of(x.__code__) for x in roots if isinstance(x, FunctionType)}
         """The functions that it, and its steps, start in."""
         self.settings: list[Setting] = []
+        self.of_cells: dict[str, Any] = {}
+        """The globals that it names in a notebook, where no file says which are constants."""
         self._states: list[tuple[Any, str]] = []
-        """The data from a notebook's cells that it names, each with what it held."""
+        """The data among those, each with a hash of what it held."""
         self.may_handle_errors = False
         """Whether its functions may have a `try` or an `async with`."""
         self.steps: set[str] = set()
@@ -94,6 +96,8 @@ class Fingerprint:
         self._visited: list[Any] = []
         self._imports = LateImports(home)
         self._visit_all()
+        if into_steps and self.of_cells:
+            self._watch_cells()
         for name, data in self._imports.found:
             self._constant(name, data)
         if self._documented:
@@ -109,7 +113,7 @@ class Fingerprint:
             if names.get(name, _MISSING) is not then:
                 return False
         states = self._states
-        return not states or all(state_of(x, self._home) == then for x, then in states)
+        return not states or all(State(x, self._home).hash == then for x, then in states)
 
     @property
     def values(self) -> list[Any]:
@@ -224,10 +228,8 @@ class Fingerprint:
         if value is not _MISSING or "__file__" not in names:  # A later cell may define the name.
             self._bindings.append((names, name, value))
         self.names[id(value)] = min(name, self.names.get(id(value), name))
-        if self._into_steps and "__file__" not in names and type(value) in _SIMPLE:
-            # No file says whether it is a constant, so the run's own code decides.
-            self.settings.append(Setting(name, digest(value), frozenset([reassigning(name)])))
-            return
+        if "__file__" not in names:
+            self.of_cells[name] = value
         if value is _MISSING or self._by_value(name, value):
             return
         self.mutables.setdefault(id(value), (names, name))
@@ -246,18 +248,22 @@ class Fingerprint:
         if not built and "__file__" not in names:
             # It comes from a cell, so it counts as it was when first seen.
             self._constant(name, Contents(self._home).of(value))
-            self._as_it_is_now(name, value)
         elif any(is_computed(source.statements.get(key, [])) for source, key in sources):
             is_variable = any(key in source.changed_names for source, key in sources)
             if not is_variable:
                 self._as_loaded(name, value, names)
 
-    def _as_it_is_now(self, name: str, value: Any) -> None:
-        """A later cell may change it in place."""
-        if self._into_steps and (state := state_of(value, self._home)):
-            self._states.append((value, state))
-            names = [name, WITHOUT_SOURCE, *(f".{x}" for x in attributes_of(value))]
-            self.settings.append(Setting(f"what {name} holds", state, frozenset(names)))
+    def _watch_cells(self) -> None:
+        """A later cell may change their data in place."""
+        for name, value in self.of_cells.items():
+            if id(value) in self.mutables and (state := State(value, self._home)).hash:
+                names = frozenset([name, WITHOUT_SOURCE, *state.attributes])
+                members = (member for cls in state.classes for member in vars(cls).values())
+                written = (x for x in chain(*map(methods_in, members)) if type(x) is FunctionType)
+                methods = {facts_of(x.__code__) for x in written}
+                if changed_by(called_among(self.running | methods, self.entries)).isdisjoint(names):
+                    self._states.append((value, state.hash))
+                    self.settings.append(Setting(f"what {name} holds", state.hash, names))
 
     def _as_loaded(self, name: str, value: Any, names: Namespace) -> None:
         """Count data such as parsed settings by its value, unless it holds more than data."""
@@ -268,10 +274,12 @@ class Fingerprint:
             self._constant(name, described)
             self._attributes_in(name, contents)
         elif not contents.opaque and all(x.startswith(".") for x in contents.variables):
-            whole = digest(described, [setting.hash for setting in contents.settings])
-            self.settings.append(
-                Setting(f"what {name} holds", whole, frozenset(contents.variables))
-            )
+            variables = frozenset(contents.variables)
+            self.settings += [setting._replace(names=variables) for setting in contents.settings]
+            self.settings += [
+                Setting(name + path, digest(data), variables, path.rpartition(".")[2])
+                for path, data in contents.held
+            ]
 
     def _attributes_in(self, label: str, contents: Contents) -> None:
         for part, data in contents.held:

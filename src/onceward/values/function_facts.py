@@ -11,6 +11,7 @@ from typing import Any
 
 from onceward.values.keys import digest
 from onceward.values.sources import (
+    CONSTRUCTORS,
     Source,
     as_data,
     bytecode_as_data,
@@ -48,6 +49,10 @@ class FunctionFacts:
         # Text counts too, for getattr(config, "RATE").
         texts = {x.argval for x in steps if isinstance(x.argval, str) and x.argval.isidentifier()}
         self.attributes = texts | mentioned
+        loads = (x.argval for x in steps if x.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST"))
+        is_constructor = code.co_name in CONSTRUCTORS
+        self.reads = set() if is_constructor else {x for x in loads if isinstance(x, str)}
+        """The attributes whose values it may use."""
         self.documented = documented_in([*nodes]) or (
             {""} if "__doc__" in texts - self.globals else set()
         )

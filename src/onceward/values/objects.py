@@ -6,13 +6,13 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Hashable
-from hashlib import sha256
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, cast
 
 from msgspec import Struct
 
-from onceward.values.keys import digest
+from onceward.errors import OncewardError
+from onceward.values.keys import describe, digest
 from onceward.values.sources import package_of
 
 MAX_CELLS = 1_000_000
@@ -64,15 +64,23 @@ def data_of(value: Any) -> dict[str, Any]:
 
 def is_table(value: Any) -> bool:
     """An array of NumPy's, or a frame or series of pandas, that is small enough to hash."""
-    kind = type(value)
-    has_cells = hasattr(kind, "__array__") and hasattr(kind, "__len__")
-    return has_cells and package_of(kind) in ("numpy", "pandas") and value.size <= MAX_CELLS
+    for base in type(value).__mro__:
+        if base.__name__ in ("ndarray", "NDFrame") and package_of(base) in ("numpy", "pandas"):
+            return bool(value.size <= MAX_CELLS)
+    return False
 
 
 def hash_of_table(table: Any) -> str:
-    array, labels = table.__array__(), [list(axis) for axis in getattr(table, "axes", ())]
-    data = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
-    return digest(str(array.dtype), array.shape, repr(labels), sha256(data).hexdigest())
+    array, labels = table.__array__(), getattr(table, "axes", ())
+    cells = [*map(_cell, array.ravel().tolist())] if array.dtype.hasobject else array.tobytes()
+    return digest(str(array.dtype), array.shape, [[*map(_cell, axis)] for axis in labels], cells)
+
+
+def _cell(value: Any) -> Any:
+    try:
+        return describe(value, [], "A cell")
+    except OncewardError:
+        return type(value).__name__
 
 
 @functools.lru_cache(maxsize=1024)

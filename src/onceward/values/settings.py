@@ -5,21 +5,20 @@ A program may set `translator.language` before it starts a run, or edit a dict i
 
 from __future__ import annotations
 
-import itertools
+import enum
 import re
 import sys
+from collections import deque
 from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import msgspec
-
 from onceward.values.function_facts import FunctionFacts
-from onceward.values.keys import digest
+from onceward.values.keys import ATOMS, digest
 from onceward.values.objects import data_of, hash_of_table, is_record, is_scalar, is_table
 from onceward.values.sources import is_users_module
 
-MAX_BYTES, MAX_OBJECTS = 100_000, 2_000
+MAX_ITEMS, MAX_DEPTH = 2_000, 12
 """Larger data that some function changes is a store of its own, and no setting."""
 WITHOUT_SOURCE = "<no source>"
 """Stands among the changed names for whatever a function with no source may change."""
@@ -30,55 +29,85 @@ class Setting(NamedTuple):
     hash: str
     names: frozenset[str]
     """It does not count if the run's own code changes one of these."""
+    attribute: str = ""
+    """If given, it counts only for a step whose code reads an attribute of this name."""
 
 
-def reassigning(name: str) -> str:
-    """Stands among the changed names for an assignment to the global of this name."""
-    return f"global {name}"
+class State:
+    """The data in a value as it is now."""
 
+    def __init__(self, value: Any, home: str) -> None:
+        self._home, self._room = home, MAX_ITEMS
+        self.attributes: set[str] = set()
+        """Those of the objects in it, each with a dot before it."""
+        self.classes: set[type] = set()
+        try:
+            # Interned, since what a step holds is checked by identity.
+            self.hash = sys.intern(digest(self._of(value, 0)))
+        except (OverflowError, RuntimeError):  # It is too large, or another thread is changing it.
+            self.hash = ""
 
-def state_of(value: Any, home: str) -> str:
-    """A hash of the data in `value` as it is now. Empty if that is large, or is not JSON data."""
-
-    objects = itertools.count()
-
-    def inside(item: Any) -> Any:
-        kind = type(item)
-        if next(objects) > MAX_OBJECTS:
-            raise ValueError("It is too large.")
+    def _of(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind in ATOMS:
+            return value
+        if is_scalar(kind) or issubclass(kind, str | bytes | enum.Enum | re.Pattern):
+            return str(value)
+        if is_table(value):
+            self._take(value.size, depth)
+            return hash_of_table(value)
         if hasattr(kind, "get_secret_value"):
-            return item.get_secret_value()
-        if is_table(item) and item.size <= MAX_BYTES // 8:
-            return hash_of_table(item)
-        if is_scalar(kind) or kind is re.Pattern:
-            return str(item)
-        is_users = is_users_module(sys.modules.get(kind.__module__), home)
-        return data_of(item) if is_users or is_record(kind) or kind is SimpleNamespace else None
+            value = [value.get_secret_value()]
+        elif self._is_data(kind):
+            self.classes.add(kind)
+            value = data_of(value)
+            self.attributes.update(f".{name}" for name in value)
+        if not isinstance(value, list | tuple | deque | set | frozenset | dict):
+            return None
+        self._take(len(value), depth)
+        items = [x for pair in value.items() for x in pair] if isinstance(value, dict) else value
+        found = [self._of(item, depth + 1) for item in items]
+        return sorted(found, key=repr) if isinstance(value, set | frozenset) else found
 
-    try:
-        data = msgspec.json.encode(value, enc_hook=inside, order="deterministic")
-    except (TypeError, ValueError, RuntimeError):
-        return ""
-    # Interned, since what a step holds is checked by identity.
-    return sys.intern(digest(data)) if len(data) <= MAX_BYTES else ""
+    def _is_data(self, kind: type) -> bool:
+        if issubclass(kind, list | tuple | deque | set | frozenset | dict):
+            return False
+        is_users = is_users_module(sys.modules.get(kind.__module__), self._home)
+        return is_users or is_record(kind) or kind is SimpleNamespace
+
+    def _take(self, items: int, depth: int) -> None:
+        self._room -= items
+        if self._room < 0 or depth > MAX_DEPTH:
+            raise OverflowError
+
+
+def called_among(functions: set[FunctionFacts], entries: set[FunctionFacts]) -> set[FunctionFacts]:
+    """Without the methods that none of them names. Steps start in the `entries`."""
+    named = {name for facts in functions for name in facts.attributes}
+    assigned = {name for facts in functions for name in facts.changes}
+
+    def may_be_called(facts: FunctionFacts) -> bool:
+        *owners, name = facts.code.co_qualname.split(".")
+        if not owners or owners[-1] == "<locals>" or name.startswith(("__", "<")):
+            return True
+        return facts in entries or (f".{name}" in assigned if facts.is_setter else name in named)
+
+    return set(filter(may_be_called, functions))
+
+
+def changed_by(called: Iterable[FunctionFacts]) -> set[str]:
+    return {
+        x for facts in called for x in (facts.changes if facts.has_source else [WITHOUT_SOURCE])
+    }
 
 
 def counted(
-    settings: Iterable[Setting], functions: set[FunctionFacts], entries: set[FunctionFacts]
+    settings: Iterable[Setting], by_step: set[FunctionFacts], by_run: set[FunctionFacts]
 ) -> dict[str, str]:
-    """Hashes by label. `entries` are those of the run's `functions` that steps start in."""
-    named = {name for facts in functions for name in facts.attributes}
-    assigned = {name for facts in functions for name in facts.changes}
-    changed: set[str] = set()
-    for facts in functions:
-        *owners, name = facts.code.co_qualname.split(".")
-        is_method = owners and owners[-1] != "<locals>" and not name.startswith(("__", "<"))
-        is_called = f".{name}" in assigned if facts.is_setter else name in named
-        if not is_method or is_called or facts in entries:
-            changed |= facts.changes if facts.has_source else {WITHOUT_SOURCE}
-            changed.update(map(reassigning, facts.reassigned))
+    """Their hashes by label, given the functions that the step and its whole run may call."""
+    changed, read = changed_by(by_run), {"", *(x for facts in by_step for x in facts.reads)}
     hashes: dict[str, list[str]] = {}
     for setting in settings:
-        if changed.isdisjoint(setting.names):
+        if setting.attribute in read and changed.isdisjoint(setting.names):
             hashes.setdefault(setting.label, []).append(setting.hash)
     return {label: digest(found)[:12] for label, found in hashes.items()}

@@ -115,6 +115,7 @@ class _Fork:
     async def run(self) -> None:
         execution, paths, width = self._site.execution, self.paths, self._width
         execution.open_branches.update(paths)
+        execution.index.forked(paths)
         if len(paths) > width:
             self._limit = Limit(width, self._start_early)
             recorded = execution.index
@@ -131,7 +132,7 @@ class _Fork:
             raise
         finally:
             self._site.branch.join(self._gained)
-            execution.index.joined(self._site.branch.path)
+            execution.index.joined(self._site.branch.path, paths)
             if self._effects:
                 self._site.branch.forks.append(self._effects)
 
