@@ -172,3 +172,30 @@ async def test_an_effect_spares_a_sibling_branch_that_failed_early(engine, log, 
     assert (await engine.recover(run, approve=run.gates)).status == "failed"
     news.update(a=1)
     assert ((await engine.resume(run)).status, log) == ("completed", ["a 1", "b 1", "b 2"])
+
+
+@pytest.mark.parametrize("seconds", [0, 0.02], ids=["ended", "still open"])
+async def test_an_item_that_moves_to_another_group_and_back_is_written_again(engine, seconds):
+    groups, written = {}, {}
+
+    @step(effect="read")
+    async def members(group: str) -> list[str]:
+        await asyncio.sleep(0.01 if groups[group] else seconds)
+        return groups[group]
+
+    @step(effect="idempotent")
+    async def file_under(group: str, name: str) -> None:
+        written[name] = group
+
+    @workflow
+    async def sync(ctx) -> None:
+        async def file(group):
+            await ctx.map(lambda name: file_under(group, name), await members(group))
+
+        await ctx.map(file, "gh")
+
+    run = None
+    for home in "ghgh":
+        groups.update({group: ["a"] if group == home else [] for group in "gh"})
+        run = await (engine.resume(run, recheck=True) if run else engine.run(sync()))
+        assert written == {"a": home}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from functools import partial
 from inspect import CORO_CREATED, getcoroutinestate
 from typing import Any, Literal, cast
@@ -226,6 +226,10 @@ class LiveExecution(Replayer):
     def close_branch(self, path: str) -> None:
         super().close_branch(path)
         self.branch_failures.forget(path)
+
+    def pass_by(self, branches: Iterable[str]) -> None:
+        if not self.closed and (overtaken := self.index.void_inside(branches)):
+            self.state.write_before_effects("void", Marked(overtaken))
 
     def abandon(self, call: ReplayedCall) -> None:
         super().abandon(call)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from contextvars import Context, ContextVar
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
@@ -137,6 +137,9 @@ class Execution(ABC):
         self.open_branches.discard(path)
         self.index.executions.wake(path)
         self.signals.wake()
+
+    def pass_by(self, branches: Iterable[str]) -> None:  # noqa: B027
+        """They have succeeded, and an effect ran meanwhile. It overtook what they left unused."""
 
     def check_again(self) -> None:  # noqa: B027
         """Code off the loop has missed records, which are back in the index. The run diverges."""

@@ -90,7 +90,9 @@ class ReplayIndex:
         self._cleanup_starts: dict[str, list[int]] = {}
         """By key, each position at which one began. After a crash it begins again."""
         self._swept: set[str] = set()
-        self._unjoined: set[str] = set()
+        self._spared: set[str] = set()
+        self.live_effects = 0
+        """How many effects have started beside earlier runs' records."""
         self._undone_elsewhere: dict[int, Cleanup] = {}
         self.used_gates: set[str] = set()
         """The gates whose decisions an earlier run has acted on."""
@@ -357,21 +359,29 @@ class ReplayIndex:
         return _void(overtaken)
 
     def overwrite(self, path: str) -> list[int]:
-        """Void the unused step records beside `path`, except in branches that are not yet joined.
+        """Void the unused step records beside `path`, except in branches that may yet use theirs.
 
         An item that has changed or gone has left its branch, and this effect may be what replaces
         or removes that item's work.
         """
-        return _void(self._tree.take_beside(path, self._unjoined))
+        self.live_effects += 1
+        return _void(self._tree.take_beside(path, self._spared))
 
     def forked(self, branches: Iterable[str]) -> None:
-        """They are independent until they are joined, so no effect of one overtakes another."""
-        self._unjoined.update(branches if self.earlier else ())
+        """No effect beside them voids their records, until they succeed or are joined."""
+        self._spared.update(branches if self.earlier else ())
+
+    def succeeded(self, branch: str) -> None:
+        self._spared.discard(branch)
 
     def joined(self, path: str, branches: Iterable[str]) -> None:
         """A fork in this branch has ended, so a later effect overtakes what it left unused."""
         self._swept.discard(path)
-        self._unjoined.difference_update(branches if self.earlier else ())
+        self._spared.difference_update(branches if self.earlier else ())
+
+    def void_inside(self, branches: Iterable[str]) -> list[int]:
+        """Void the step records that these branches left unused."""
+        return _void(record for path in branches for record in self._tree.take_inside(path))
 
     @cached_property
     def _after_a_cleanup(self) -> list[IndexedRecord]:

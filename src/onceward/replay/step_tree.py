@@ -25,7 +25,7 @@ class StepTree:
 
     def take_related(self, path: str) -> list[IndexedRecord]:
         """Those in a branch, and in the branches around and inside it."""
-        taken = self._take_inside(path)
+        taken = self.take_inside(path)
         for records, _ in filter(None, map(self._nodes.get, lineage(path))):
             taken += records
             records.clear()
@@ -40,10 +40,10 @@ class StepTree:
                 children = self._nodes[outer][1]
                 for child in [x for x in children if x not in spared]:
                     children.remove(child)
-                    taken += self._take_inside(child)
+                    taken += self.take_inside(child)
         return taken
 
-    def _take_inside(self, path: str) -> list[IndexedRecord]:
+    def take_inside(self, path: str) -> list[IndexedRecord]:
         taken, below = [], [path]
         for node in below:  # It grows.
             records, children = self._nodes.pop(node, ([], set()))

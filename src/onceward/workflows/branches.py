@@ -116,6 +116,7 @@ class _Fork:
         execution, paths, width = self._site.execution, self.paths, self._width
         execution.open_branches.update(paths)
         execution.index.forked(paths)
+        effects_before = execution.index.live_effects
         if len(paths) > width:
             self._limit = Limit(width, self._start_early)
             recorded = execution.index
@@ -127,6 +128,8 @@ class _Fork:
         try:
             if self._running:
                 await self._joined
+            if execution.index.live_effects > effects_before:
+                execution.pass_by(x for index, x in enumerate(paths) if index not in self.failures)
         except asyncio.CancelledError:
             await self._cancel()
             raise
@@ -191,6 +194,7 @@ class _Fork:
         try:
             value = self._start(index)
             self.results[index] = await value if inspect.isawaitable(value) else value
+            self._site.execution.index.succeeded(branch.path)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             self.results[index] = self.failures[index] = error
             if isinstance(error, Exception):
