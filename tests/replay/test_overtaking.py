@@ -174,13 +174,15 @@ async def test_an_effect_spares_a_sibling_branch_that_failed_early(engine, log, 
     assert ((await engine.resume(run)).status, log) == ("completed", ["a 1", "b 1", "b 2"])
 
 
-@pytest.mark.parametrize("seconds", [0, 0.02], ids=["ended", "still open"])
-async def test_an_item_that_moves_to_another_group_and_back_is_written_again(engine, seconds):
+@pytest.mark.parametrize("old_group", ["ended", "still open", "failed"])
+async def test_an_item_that_moves_to_another_group_and_back_is_written_again(engine, old_group):
     groups, written = {}, {}
 
     @step(effect="read")
     async def members(group: str) -> list[str]:
-        await asyncio.sleep(0.01 if groups[group] else seconds)
+        await asyncio.sleep(0.01 if groups[group] else 0.02 * (old_group == "still open"))
+        if old_group == "failed" and not groups[group]:
+            raise OSError("The listing is down.")
         return groups[group]
 
     @step(effect="idempotent")

@@ -227,8 +227,8 @@ class LiveExecution(Replayer):
         super().close_branch(path)
         self.branch_failures.forget(path)
 
-    def pass_by(self, branches: Iterable[str]) -> None:
-        if not self.closed and (overtaken := self.index.void_inside(branches)):
+    def pass_by(self, succeeded: Iterable[str], failed: Iterable[str]) -> None:
+        if not self.closed and (overtaken := self.index.void_inside(succeeded, failed)):
             self.state.write_before_effects("void", Marked(overtaken))
 
     def abandon(self, call: ReplayedCall) -> None:

@@ -138,8 +138,8 @@ class Execution(ABC):
         self.index.executions.wake(path)
         self.signals.wake()
 
-    def pass_by(self, branches: Iterable[str]) -> None:  # noqa: B027
-        """They have succeeded, and an effect ran meanwhile. It overtook what they left unused."""
+    def pass_by(self, succeeded: Iterable[str], failed: Iterable[str]) -> None:  # noqa: B027
+        """These branches have ended. An effect ran meanwhile, and overtook what they left."""
 
     def check_again(self) -> None:  # noqa: B027
         """Code off the loop has missed records, which are back in the index. The run diverges."""

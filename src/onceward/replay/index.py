@@ -379,8 +379,12 @@ class ReplayIndex:
         self._swept.discard(path)
         self._spared.difference_update(branches if self.earlier else ())
 
-    def void_inside(self, branches: Iterable[str]) -> list[int]:
-        """Void the step records that these branches left unused."""
+    def void_inside(self, succeeded: Iterable[str], failed: Iterable[str]) -> list[int]:
+        """Void the step records that these branches left unused.
+
+        A failed one keeps its own, for a retry. Its items do not, since they may have moved.
+        """
+        branches = [*succeeded, *(x for path in failed for x in self._tree.children_of(path))]
         return _void(record for path in branches for record in self._tree.take_inside(path))
 
     @cached_property

@@ -43,6 +43,9 @@ class StepTree:
                     taken += self.take_inside(child)
         return taken
 
+    def children_of(self, path: str) -> set[str]:
+        return self._nodes[path][1] if path in self._nodes else set()
+
     def take_inside(self, path: str) -> list[IndexedRecord]:
         taken, below = [], [path]
         for node in below:  # It grows.

@@ -129,7 +129,8 @@ class _Fork:
             if self._running:
                 await self._joined
             if execution.index.live_effects > effects_before:
-                execution.pass_by(x for index, x in enumerate(paths) if index not in self.failures)
+                failed = {paths[index] for index in self.failures}
+                execution.pass_by([path for path in paths if path not in failed], failed)
         except asyncio.CancelledError:
             await self._cancel()
             raise
