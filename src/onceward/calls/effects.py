@@ -164,11 +164,10 @@ class EffectCall(Unrepeatable):
         if self.doubt:
             return self.doubt_gate(self.shown(self.doubt))
         # A gate that was shown stands, even when its cause has gone, since a denial must hold.
-        has_gates = self.site.execution.gates.known
-        if has_gates and (repeat := self.opened("repeat")):
+        if repeat := self.opened("repeat"):
             return repeat
         earlier = self.earlier if self.influence == "effect" else None
-        approval = self.opened("approval") if has_gates else None
+        approval = self.opened("approval")
         if approval and (
             not earlier or (approval.decision and approval.decision.verdict == "deny")
         ):
@@ -240,7 +239,7 @@ class EffectCall(Unrepeatable):
     async def pass_gates(self, context: CallContext) -> bool:
         """Whether the call may run. If it may not, the record holds what a person decided."""
         if self.influence == "effect":
-            if self.site.execution.run.fork and take_recorded(context):
+            if take_recorded(context):
                 return False
             if not self.doubt:
                 await self.search(context)
@@ -305,12 +304,12 @@ class EffectCall(Unrepeatable):
         try:
             await self.prepare(context)
             await context.may_start()
-            if self.influence == "effect" and (self.is_cleanup or context.index.earlier):
+            if self.influence == "effect":
                 await self._announce(context)
             if self.effect == "once":
                 await self._intend(context, claim)
             value = await self.execute(context)
-            if self.undone_by and (restored := self._restored):
+            if restored := self._restored:
                 # The body may pass a new result on, to a question or through a shared variable.
                 same = not context.record.error and dumps(value) == dumps(restored.value)
                 context.record.token = restored.token

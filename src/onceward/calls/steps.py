@@ -41,8 +41,7 @@ class Step(PlainStep, Generic[P, T]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         arguments = self.signature.bind(args, kwargs)
-        if self.signature.fields:
-            self.signature.check_bounds(arguments)
+        self.signature.check_bounds(arguments)
         if in_workflow():
             return self._journaled(arguments)
         return self._run_nested(self.nest(arguments), arguments)
@@ -89,7 +88,7 @@ class Step(PlainStep, Generic[P, T]):
                 thread.release()
 
     def _journaled(self, arguments: dict[str, Any]) -> Coroutine[Any, Any, T]:
-        if self.signature.fields and self.signature.omits_generated(arguments):
+        if self.signature.omits_generated(arguments):
             return self._with_generated(StepCall(self, arguments))
         if (self._unbound or self.name != self._format1_name) and began_in_format_1():
             return self._format1_call(arguments).run()

@@ -299,7 +299,7 @@ class LiveExecution(Replayer):
                 self._first_calls = self._first_calls or calls
             for call in calls:
                 if not call.future.done():
-                    self.start(call)  # type: ignore[arg-type]
+                    self.start(cast(Call, call))
         return False
 
     def _check_path(self) -> bool:
@@ -338,8 +338,7 @@ class LiveExecution(Replayer):
 
     def start(self, call: Call) -> CallContext:
         """Perform a call that has its key and its future."""
-        if self.index.earlier:
-            self.explainer.explain(call)
+        self.explainer.explain(call)
         self._declare(call)
         context = self._live[call] = CallContext(self.state, call)
         self.state.performing += 1
@@ -451,5 +450,5 @@ class LiveExecution(Replayer):
 
     def _release_committed(self) -> None:
         """Release what a commit made durable, without waiting for another turn of the loop."""
-        if self.committed and not self._scheduled:
+        if self.committed and self.idle:
             self.drive_now()

@@ -27,7 +27,7 @@ from onceward.journal.runs import RunRow
 from onceward.records import GateKind
 from onceward.replay.branches import Branch, Influence
 from onceward.replay.index import ReplayIndex
-from onceward.replay.loop import WorkflowLoop, running_loop
+from onceward.replay.loop import WorkflowLoop, in_workflow
 from onceward.replay.memory import Memory, Reach
 from onceward.replay.signals import JournaledSignals
 from onceward.values.codecs import plain
@@ -189,7 +189,7 @@ CALL_SITE: ContextVar[CallSite] = ContextVar("onceward.call_site")
 
 
 def here() -> CallSite:
-    if type(running_loop()) is not WorkflowLoop:
+    if not in_workflow():
         raise OncewardError(
             "workflow.outside",
             "This can only be used in a workflow's body, not in a step or outside a run.",

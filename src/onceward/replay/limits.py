@@ -63,7 +63,7 @@ class Slot:
             self._give_up()
             self._limit.lenders.add(self)
             self._limit.on_lending()
-        elif self._limit.lenders:
+        else:
             self._limit.lenders.discard(self)
 
     def end(self) -> None:

@@ -29,7 +29,7 @@ from onceward.values.stored_errors import error_at, line_of
 log = logging.getLogger("onceward")
 
 MAX_ROUNDS = 2_000_000
-_set_running, running_loop = asyncio._set_running_loop, asyncio._get_running_loop
+_set_running, _get_running = asyncio._set_running_loop, asyncio._get_running_loop
 _WAKE_SLEEPER = asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
 
 
@@ -131,7 +131,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         if not (ready := self.ready):
             self._rounds = 0
             return True
-        host = running_loop()
+        host = _get_running()
         _set_running(self)
         try:
             while ready:
@@ -261,12 +261,12 @@ def _never_idle(spinning: asyncio.Handle) -> OncewardError:
 
 
 def in_workflow() -> bool:
-    return type(running_loop()) is WorkflowLoop
+    return type(_get_running()) is WorkflowLoop
 
 
 def call_outside(host: asyncio.AbstractEventLoop, action: Callable[[], object]) -> None:
     """Call it from a workflow's body, so that the tasks which it starts are no part of the run."""
-    inside = running_loop()
+    inside = _get_running()
     _set_running(host)
     try:
         action()
@@ -275,7 +275,7 @@ def call_outside(host: asyncio.AbstractEventLoop, action: Callable[[], object]) 
 
 
 def in_event_loop() -> bool:
-    return running_loop() is not None
+    return _get_running() is not None
 
 
 def _ordered_set(items: Iterable[Any] = ()) -> Any:

@@ -32,6 +32,7 @@ from onceward.values.objects import (
     is_inert,
     is_record,
     is_scalar,
+    is_simple,
     is_table,
 )
 from onceward.values.settings import WITHOUT_SOURCE, Setting, State
@@ -201,7 +202,7 @@ class Contents:
         for name, item in sorted(attributes.items()):
             if name not in cached and name != "__weakref__":
                 # A simple value in a frozen object stays, whatever else has that name.
-                changed = set() if is_frozen(kind) and _is_simple(item) else self._changed
+                changed = set() if is_frozen(kind) and is_simple(item) else self._changed
                 if f".{name}" in changed:
                     self.settings += first_setting(value, name, item, self._home)
                     seen |= {name: _ANY} if name in seen else {}
@@ -226,7 +227,7 @@ class Contents:
             owner = value.__self__
             if owner is None or isinstance(owner, ModuleType | type):
                 return [value.__name__, package_of(value)]
-            is_data = _is_simple(owner) or isinstance(owner, (*_CONTAINERS, tuple, frozenset))
+            is_data = is_simple(owner) or isinstance(owner, (*_CONTAINERS, tuple, frozenset))
             only_reads = is_data and value.__name__ not in MUTATORS and value.__name__[0] != "_"
             return [value.__name__, self.of(owner) if only_reads else self._variable("", owner)]
         if isinstance(value, Dependency):  # What a provider holds counts, and its code does not.
@@ -368,10 +369,6 @@ def _first_sight(value: Any, by: Contents | None) -> _Sight:
     if len(_sights) > MAX_REMEMBERED:
         _sights.popitem(last=False)
     return seen
-
-
-def _is_simple(value: Any) -> bool:
-    return isinstance(value, str | bytes | enum.Enum | re.Pattern | None) or is_scalar(type(value))
 
 
 def _sight_of(value: Any) -> Named:

@@ -30,6 +30,7 @@ from onceward.values.keys import ATOMS, digest
 from onceward.values.late_imports import LateImports
 from onceward.values.objects import (
     cell_contents,
+    closure_of,
     defaults_of,
     is_record,
 )
@@ -200,7 +201,7 @@ class Fingerprint:
                 self._global(names, name, facts.attributes, names)
         for name, value in defaults_of(function).items() if not facts.has_source else ():
             self._by_value(name, value)
-        for value in (x for cell in function.__closure__ or () for x in cell_contents(cell)):
+        for value in closure_of(function).values():
             self._attributes(value, facts.attributes, names)
         for module, level in facts.imports:
             self._imports.add("." * level + module, names.get("__package__"), facts.attributes)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import logging
+import re
 from collections.abc import Hashable
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, cast
@@ -103,6 +105,11 @@ def is_scalar(kind: type) -> bool:
     is_url = package_of(kind) == "pydantic_core" or kind.__module__ == "pydantic.networks"
     simple = issubclass(kind, int | float | complex | range | slice)
     return simple or is_url or package_of(kind) in _SCALAR_PACKAGES
+
+
+def is_simple(value: Any) -> bool:
+    """Whether it cannot change, and holds no other value."""
+    return isinstance(value, str | bytes | enum.Enum | re.Pattern | None) or is_scalar(type(value))
 
 
 def is_inert(kind: type) -> bool:

@@ -5,8 +5,6 @@ A program may set `translator.language` before it starts a run, or edit a dict i
 
 from __future__ import annotations
 
-import enum
-import re
 import sys
 from collections import deque
 from collections.abc import Iterable
@@ -15,7 +13,13 @@ from typing import Any, NamedTuple
 
 from onceward.values.function_facts import FunctionFacts
 from onceward.values.keys import ATOMS, digest
-from onceward.values.objects import data_of, hash_of_table, is_record, is_scalar, is_table
+from onceward.values.objects import (
+    data_of,
+    hash_of_table,
+    is_record,
+    is_simple,
+    is_table,
+)
 from onceward.values.sources import is_users_module
 
 MAX_ITEMS, MAX_DEPTH = 2_000, 12
@@ -51,7 +55,7 @@ class State:
         kind = type(value)
         if kind in ATOMS:
             return value
-        if is_scalar(kind) or issubclass(kind, str | bytes | enum.Enum | re.Pattern):
+        if is_simple(value):
             return str(value)
         if is_table(value):
             self._take(value.size, depth)

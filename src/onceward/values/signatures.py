@@ -61,7 +61,7 @@ class Signature:
             first._local_names = self._local_names
             # They are the same for every object, so they are worked out before it is copied.
             with contextlib.suppress(OncewardError):
-                first.result, first.fields  # noqa: B018
+                first.result, first._fields  # noqa: B018
             first._function = self._function  # It must not keep the object alive.
         made = copy.copy(self._of_methods)
         made._function = method
@@ -114,7 +114,7 @@ class Signature:
         return {name: parameter.codec for name, parameter in self.typed.items()}
 
     @cached_property
-    def fields(self) -> dict[str, Parameter]:
+    def _fields(self) -> dict[str, Parameter]:
         """The parameters that have a `Field`. A step's other annotations need not resolve."""
         found = {}
         for name, declared in self.parameters.items():
@@ -131,7 +131,7 @@ class Signature:
         return [
             name
             for name, declared in self.parameters.items()
-            if self.fields.get(name, Parameter(declared, Any)).required
+            if self._fields.get(name, Parameter(declared, Any)).required
         ]
 
     def check_early(self, *, arguments: bool, result: bool) -> None:
@@ -179,7 +179,7 @@ class Signature:
 
     def check_bounds(self, arguments: dict[str, Any]) -> None:
         """Refuse a Python call that breaks a bound which a `Field` sets."""
-        for name, parameter in self.fields.items():
+        for name, parameter in self._fields.items():
             if parameter.has_bounds and name in arguments:
                 try:
                     self._convert(name, parameter.codec.validate, arguments[name])
@@ -267,7 +267,7 @@ class Signature:
 
     def omits_generated(self, arguments: dict[str, Any]) -> bool:
         """Whether the arguments leave out a parameter whose default may differ each time."""
-        fields = self.fields
+        fields = self._fields
         return bool(fields) and any(p.generates and n not in arguments for n, p in fields.items())
 
     def generate(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -275,7 +275,7 @@ class Signature:
         whole = self.with_defaults(arguments)
         return {
             name: parameter.codec.encode(whole[name], f"The default of {name!r} of {self.name}")
-            for name, parameter in self.fields.items()
+            for name, parameter in self._fields.items()
             if parameter.generates and name not in arguments
         }
 
@@ -284,8 +284,8 @@ class Signature:
         whole = dict(arguments)
         for name, declared in self.parameters.items():
             if name not in whole and name not in self.required:
-                if name in self.fields:
-                    whole[name] = self.fields[name].default(whole)
+                if name in self._fields:
+                    whole[name] = self._fields[name].default(whole)
                 elif declared.default is not declared.empty:
                     whole[name] = declared.default
         return whole
@@ -294,7 +294,7 @@ class Signature:
         """Call the function. `arguments` also holds the values of its dependencies."""
         for name in self._bound.intersection(arguments) if self._bound else ():
             raise TypeError(f"{self.name}(): argument {name!r} is fixed")
-        if self.fields or not self._by_name:
+        if self._fields or not self._by_name:
             arguments = self.with_defaults(arguments)
         if self._by_name:
             return self._function(*first, **arguments)

@@ -210,7 +210,6 @@ class _Fork:
         if self._limit:
             branch.slots[-1].end()
             self._start_in_turn()
-            if self._limit.lenders:
-                self._start_early()
+            self._start_early()
         if not self._running and not self._joined.done():
             self._joined.set_result(None)

@@ -74,8 +74,7 @@ class Connection(ABC):
             args += row
             if has_due and row[-1] is not None:
                 args[-1] += self.clock
-        row_of_marks = f"({'?,' * (len(types) - 1)}?)"
-        return f"VALUES {f'{row_of_marks},' * (len(rows) - 1)}{row_of_marks}"
+        return "VALUES " + ",".join([f"({','.join('?' * len(types))})"] * len(rows))
 
     def among(self, args: Args, table: Table, keys: Values) -> str:
         """A condition that holds for the rows with these keys."""

@@ -142,7 +142,7 @@ class SqliteConnection(Connection):
         waited, pause = 0.0, 0.0001
         while True:
             try:
-                return (self._raw or self.raw).execute(sql, args)
+                return self.raw.execute(sql, args)
             except sqlite3.OperationalError as error:
                 if _code(error) != _BUSY or waited >= self._busy_seconds:
                     raise
