@@ -323,3 +323,63 @@ async def test_an_outcome_goes_with_its_session(engine, tmp_path, how):
             await engine.sessions.delete("chat")
             assert await engine.store.load(engine.scope, stream) == []
         assert "re: two" not in "".join([line async for line in engine.export()])
+
+
+async def heard_by_a_parked_task(engine):
+    """A run that waits at its second approval, and one whose prompt its task has heard."""
+    holder, steerer = await engine.run(say("one")), await engine.run(say("two", "steer"))
+    return await engine.recover(holder, approve=holder.gates), steerer
+
+
+async def finished(engine, run):
+    run = await engine.resume(run)
+    return await engine.recover(run, approve=run.gates)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+async def test_a_prompt_that_takes_its_own_turn_after_a_forced_cancel_is_only_quoted(engine, waits):
+    async with engine(Clerk("approval")) as engine:
+        holder, steerer = await heard_by_a_parked_task(engine)
+        await engine.cancel(holder, force=True)
+        if not waits:
+            await engine.recover(steerer)
+        for _ in range(2):
+            assert (await finished(engine, holder)).output == "re: two"
+        assert (await engine.get(steerer)).output == "re: two"
+        late = ["one", "{}", "signed", TAKE_UP + "two", "{}", "signed", "re: two"]
+        assert await texts(engine) == ["two", "re: two", *late]
+
+
+async def test_a_prompt_that_joined_a_second_task_after_a_forced_cancel_is_only_quoted(engine):
+    async with engine(Clerk("approval")) as engine:
+        holder, other = await engine.run(say("one")), await engine.run(say("other"))
+        steerer = await engine.run(say("two", "steer"))
+        await engine.recover(holder, approve=holder.gates)
+        await engine.cancel(holder, force=True)
+        await engine.recover(other)
+        assert (await engine.recover(steerer)).output == "re: other\ntwo"
+        before = await texts(engine)
+        await finished(engine, holder)
+        late = ["one", "{}", "signed", TAKE_UP + "two", "{}", "signed", "re: two"]
+        assert await texts(engine) == [*before, *late]
+
+
+async def test_a_prompt_whose_own_turn_was_also_given_up_is_added_once(engine):
+    async with engine(model := Clerk("approval")) as engine:
+        holder, steerer = await heard_by_a_parked_task(engine)
+        await engine.cancel(holder, force=True)
+        model.trouble = "approval"
+        await engine.recover(steerer)
+        await engine.cancel(steerer, force=True)
+        assert [(await finished(engine, x)).output for x in (holder, steerer)] == ["re: two"] * 2
+        end = ["{}", "signed", "re: two"]
+        assert await texts(engine) == [*FIRST_TURN, *end, TAKE_UP + "two", *end]
+
+
+async def test_a_prompt_that_an_edit_takes_out_of_its_task_gets_its_own_turn(engine):
+    async with engine(Clerk("approval")) as engine:
+        holder, steerer = await heard_by_a_parked_task(engine)
+        await engine.resume(holder, args={"text": "three"})
+        await engine.work(until_idle=True)
+        assert (await engine.get(steerer)).output == "re: two"
+        assert await texts(engine) == ["three", "re: three", "two", "re: two"]

@@ -77,8 +77,8 @@ class Steering(Struct, frozen=True, omit_defaults=True):
     parts: list[Part] = []
     guests: list[int] = []
     """Which of the same run's tasks they come from. The rest come from other lines."""
-    prompts: list[str] = []
-    """The ids of those from other lines."""
+    prompts: dict[str, tuple[int, int]] = {}
+    """By id, where those from other lines start and end in `parts`."""
 
 
 class _Guest(NamedTuple):
@@ -113,13 +113,14 @@ class SessionLock:
         self, id: str, cache: SessionCache, prompt: Sequence[Part], on_busy: OnBusy
     ) -> None:
         self.id, self.cache = sessions.check_id(id), cache
-        self.on_busy, self.prompt = on_busy, prompt
+        self.on_busy, self.asked = on_busy, prompt
+        self.prompt = prompt
         """What the task opens with. A reminder replaces a prompt that the session already has."""
         self.prompt_id = _prompt_id(self.id, prompt) if on_busy == "steer" else ""
         self.joined: Outcome | None = None
         """How the task that its prompt joined has ended."""
-        self.heard: list[str] = []
-        """The ids of the other lines' prompts that have joined it."""
+        self.heard: dict[str, Sequence[Part]] = {}
+        """The other lines' prompts that have joined it, by id."""
         self.head: Head | None = None
         self.interrupter = Interrupter(self.id)
         self._has_turn = self._held = False
@@ -164,8 +165,9 @@ class SessionLock:
             return
         self.interrupter.close()
         here().execution.held_bytes.pop(self.id, None)
+        addition = replace(addition, heard=self.heard, prompt_id=self.prompt_id)
         try:
-            if head := await self._add(replace(addition, heard=self.heard)):
+            if head := await self._add(addition):
                 self.cache.reached[self.id] = head.position
         finally:
             del self.cache.under_way[self.id]
@@ -231,16 +233,19 @@ class SessionLock:
         """The prompts that wait to join the task. They are taken if the call is recorded."""
         (row, tickets), guests = await self._steering(context), self._unheard()
         parts = [part for number in guests for part in self._guests[number].prompt]
+        prompts = {}
         for ticket in tickets:
             stored = await context.read(histories.segment, row.stream, ticket.prompt)
-            parts += stored.said.messages[0].parts
+            prompt = stored.said.messages[0].parts
+            prompts[ticket.prompt_id] = len(parts), len(parts) + len(prompt)
+            parts += prompt
             ticket.joined = True
         context.writes = row.put() if tickets else []
-        return Steering(parts, guests, [ticket.prompt_id for ticket in tickets])
+        return Steering(parts, guests, prompts)
 
     def hear(self, steering: Steering) -> None:
         self._heard.update(steering.guests)
-        self.heard += steering.prompts
+        self.heard |= {id: steering.parts[a:b] for id, (a, b) in steering.prompts.items()}
 
 
 class SessionCall(Call):
@@ -348,7 +353,8 @@ class Add(SessionCall):
         context.protected = True
         base = await lock.base(context, row.head, lock.head.position)
         if base != lock.head:
-            addition = await context.read(retries.without_repeats, addition, lock.head, base)
+            since = await context.read(histories.chain, base, lock.head.position + 1)
+            addition = retries.without_repeats(addition, lock.asked, run.line, since)
             addition = addition.after_others(base.size)
         await context.read(sessions.read_front, row, run.line, spare=2)
         context.writes = [row.append(base, addition, run), *row.leave(run.line)]

@@ -86,6 +86,8 @@ class Segment(Struct, omit_defaults=True):
     outcome: Outcome | None = None
     heard: list[str] = []
     """The ids of the other lines' prompts in it. If it has any, the next segment is its outcome."""
+    prompt_id: str = ""
+    """Of its task's own prompt, if that one steers."""
 
 
 class Addition(Struct, frozen=True):
@@ -101,8 +103,10 @@ class Addition(Struct, frozen=True):
     """Whether it starts with a summary, and so needs nothing before it."""
     refused: bool = False
     outcome: Outcome | None = None
-    heard: list[str] = []
-    """The ids of the other lines' prompts that joined it."""
+    heard: dict[str, Sequence[Part]] = {}
+    """The other lines' prompts that joined it, by id."""
+    prompt_id: str = ""
+    """Of its own prompt, if that one steers."""
 
     def after_others(self, size: Size) -> Addition:
         """The same, after turns of `size` that its task never saw."""
@@ -221,9 +225,12 @@ class SessionRow(RowData):
 
     def append(self, base: Head, addition: Addition, by: RunRow | None) -> Append:
         """Move the head to a new segment after `base`."""
-        joined = [ticket for ticket in self.queue if ticket.joined and addition.outcome]
-        write, span = self.store(Segment(base, addition.said, addition.whole, heard=addition.heard))
-        if joined or addition.heard:
+        heard = addition.heard
+        # An edit may have taken a prompt out of the task. That one waits for a turn again.
+        joined = [ticket for ticket in self.queue if ticket.joined and ticket.prompt_id in heard]
+        added = Segment(base, addition.said, addition.whole, None, [*heard], addition.prompt_id)
+        write, span = self.store(added)
+        if heard:
             # Each of them reads the outcome, so it is kept apart from all their prompts.
             answer, ended = self.store(Segment(outcome=addition.outcome))
             write = Append(self.stream, [*write.entries, *answer.entries])
