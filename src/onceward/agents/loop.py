@@ -82,7 +82,8 @@ async def run_task(
             raise
         finally:
             if lock:
-                await lock.leave(conversation.addition(outcome or Outcome(id, error=CANCELLED)))
+                outcome = outcome or Outcome(id, error=CANCELLED, cancelled=True)
+                await lock.leave(conversation.addition(outcome))
             else:
                 services.sessions.finished[session] = conversation.hash
         return TaskResult(value, id, session, outcome.usage, citations=outcome.citations)

@@ -68,6 +68,8 @@ class ReplayIndex:
         """What counts against the budget from before the last restart."""
         self.carried_sessions: Any = None
         """What a fork added to sessions before the last restart."""
+        self.queued_before: set[str] = set()
+        """The ids of the steering prompts and sessions for which earlier runs stood in a queue."""
         self.has_batches = False
         """Whether the line has ever submitted a batch."""
         self.notes = 0
@@ -217,6 +219,8 @@ class ReplayIndex:
             self.noted_failures.update([item.failure] if mine else [])
         elif kind == "note":
             self.notes += mine
+        elif kind == "queued" and not mine:
+            self.queued_before.add(item)
         elif kind == "batch":
             self.has_batches = True
         elif kind == "restarted":

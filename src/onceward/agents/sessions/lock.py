@@ -54,8 +54,7 @@ class SessionCache:
         self.forked_histories: dict[str, tuple[Head, History]] = {}
         """In a fork, what the last task in each session was shown."""
         self.transcripts: dict[str, Transcripts] = defaultdict(Transcripts)
-        self.queued_before: set[str] | None = None
-        """The steering prompts that earlier runs of the line queued, once they have been read."""
+        self.queued_before = index.queued_before
 
     @cached_property
     def replaced(self) -> set[int]:
@@ -117,6 +116,8 @@ class SessionLock:
         self.prompt = prompt
         """What the task opens with. A reminder replaces a prompt that the session already has."""
         self.prompt_id = _prompt_id(self.id, prompt) if on_busy == "steer" else ""
+        self.was_queued = self.prompt_id in cache.queued_before
+        """Whether an earlier run of the line put its steering prompt in the queue."""
         self.joined: Outcome | None = None
         """How the task that its prompt joined has ended."""
         self.heard: dict[str, Sequence[Part]] = {}
@@ -274,9 +275,10 @@ class Open(SessionCall):
         self.spec = digest(self.name, lock.id, self._reached, finished, *steers)
 
     async def perform(self, context: CallContext) -> Any:
-        lock, was_queued = self._lock, await self._was_queued(context)
+        lock = self._lock
         # A prompt that may be in the session already must not join another task.
-        row = await lock.place.wait(context, lock.prompt, "queue" if was_queued else lock.on_busy)
+        on_busy = "queue" if lock.was_queued else lock.on_busy
+        row = await lock.place.wait(context, lock.prompt, on_busy)
         if (ticket := row.ticket(context.run.line)) and ticket.ended:
             outcome = (await context.read(histories.segment, row.stream, ticket.ended)).outcome
             if outcome and outcome.failure:  # As a failed call, it is tried again by a resume.
@@ -304,17 +306,11 @@ class Open(SessionCall):
             return msgspec.convert(opened["reminder"], list[Part])
         return self._lock.prompt
 
-    async def _was_queued(self, context: CallContext) -> bool:
-        id, cache = self._lock.prompt_id, self._lock.cache
-        if id and cache.queued_before is None:
-            cache.queued_before = await context.read(retries.queued_before, context.run)
-        return id in (cache.queued_before or ())
-
     async def _at(self, context: CallContext, row: SessionRow, head: Head) -> dict[str, Any]:
         """What to record once it is the task's turn. An earlier run's prompt may have joined."""
         lock, outcome = self._lock, None
         opened: dict[str, Any] = msgspec.to_builtins(head)
-        if await self._was_queued(context):
+        if lock.was_queued:
             outcome = await context.read(retries.last_outcome, row, lock.prompt_id)
         if outcome is None:
             return opened

@@ -16,20 +16,12 @@ from onceward.agents.sessions import histories
 from onceward.agents.sessions.rows import Addition, Head, Outcome, Segment, SessionRow
 from onceward.agents.sessions.tickets import Span
 from onceward.agents.transcripts import History
-from onceward.journal.runs import RunRow
-from onceward.jsontext import loads
 from onceward.models.protocol import Message, Part, Text, ToolCall, ToolResult
 from onceward.stores.protocol import Store
 
 TAKE_UP = "[Take up this earlier message again. Some of it may have been done already.]\n"
 WENT_ON = "[A task that had stopped earlier went on here.]"
 MAX_QUOTED = 200
-
-
-async def queued_before(store: Store, scope: str, run: RunRow) -> set[str]:
-    """The ids of the steering prompts that earlier runs of the line put in a session's queue."""
-    entries = await store.load(scope, run.line) if run.resumed_from or run.fork else ()
-    return {loads(x.data, str) for x in entries if x.kind == "queued" and x.part != run.id}
 
 
 async def last_outcome(store: Store, scope: str, row: SessionRow, prompt_id: str) -> Outcome | None:

@@ -69,11 +69,13 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     usage: Usage = Usage()
     error: Failure | None = None
     citations: tuple[Citation, ...] = ()
+    cancelled: bool = False
+    """Its error has the same code as an interrupt's."""
 
     @property
     def failure(self) -> Failure | None:
         """The error, if a resume retries it. An interrupt is a result, and is not retried."""
-        is_interrupt = self.error and self.error.code == CANCELLED.code and self.error != CANCELLED
+        is_interrupt = self.error and self.error.code == CANCELLED.code and not self.cancelled
         return None if is_interrupt else self.error
 
 
