@@ -7,9 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from onceward.values.contents import CODE, Composite, Contents
-from onceward.values.objects import (
-    attributes_of,
-)
+from onceward.values.objects import attributes_of
 
 
 def methods_in(member: Any) -> list[Any]:
