@@ -17,7 +17,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from onceward.values.callables import layers_of
-from onceward.values.contents import Composite, first_setting
+from onceward.values.contents import Composite, first_setting, is_changed, key_settings
 from onceward.values.function_facts import FunctionFacts, facts_of
 from onceward.values.held import code_in, methods_in
 from onceward.values.keys import digest
@@ -27,6 +27,7 @@ from onceward.values.objects import cell_contents, closure_of, defaults_of
 from onceward.values.settings import WITHOUT_SOURCE, Setting, State, called_among, changed_by
 from onceward.values.sources import (
     codes_in,
+    is_computed,
     is_users_file,
     is_users_module,
     package_of,
@@ -193,18 +194,21 @@ class Fingerprint(NamedGlobals):
             self._statements(f"{cls.__name__}.{name}", nodes, names)
         members = {x.name: x.value for x in cls} if issubclass(cls, enum.Enum) else {}
         for name, member in (dict(vars(cls)) | members).items():
-            label = f"{cls.__name__}.{name}"
+            label, is_loaded = f"{cls.__name__}.{name}", is_computed(assigned.get(name, []))
             if isinstance(member, type) and member.__qualname__.startswith(f"{cls.__qualname__}."):
                 self._queue += [member] if source.classes.get(member.__qualname__) else []
             elif functions := methods_in(member):
                 self._queue += [x for f in functions for x in code_in(f, self._home)]
-            elif f".{name}" in source.changed_names:
+            elif is_changed(f".{name}", member, source.changed_names):
                 self.mutables[id(cls), name] = cls, name
                 if name in assigned and type(member) in SIMPLE:
                     self.settings += first_setting(cls, name, member, self._home)
+                elif is_loaded:
+                    self.settings += key_settings(cls, [f".{name}"], member, self._home)
             elif name in assigned or name in members or (not node and name[0] != "_"):
                 self._bindings += [] if name in members else [(vars(cls), name, member)]
-                self._by_value(label, member)
+                if not self._by_value(label, member) and is_loaded:
+                    self._as_loaded(label, member, names)
 
 
 _kept: OrderedDict[tuple[Any, ...], tuple[Fingerprint, object]] = OrderedDict()

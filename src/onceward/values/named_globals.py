@@ -17,7 +17,14 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from onceward.values.callables import layers_of
-from onceward.values.contents import CODE, Composite, Contents, first_setting
+from onceward.values.contents import (
+    CODE,
+    Composite,
+    Contents,
+    first_setting,
+    is_changed,
+    key_settings,
+)
 from onceward.values.function_facts import documented_in
 from onceward.values.held import code_in
 from onceward.values.keys import ATOMS, digest
@@ -80,6 +87,8 @@ class NamedGlobals:
             self._by_source(name, names, user)
             if type(value) in SIMPLE:
                 self.settings += first_setting(names, name, value, self._home)
+            elif is_computed(self._source(names).statements.get(name, [])):
+                self.settings += key_settings(names, [name, f".{name}"], value, self._home)
             return
         if value is not MISSING or "__file__" not in names:  # A later cell may define the name.
             self._bindings.append((names, name, value))
@@ -105,8 +114,10 @@ class NamedGlobals:
             # It comes from a cell, so it counts as it was when first seen.
             self._constant(name, Contents(self._home).of(value))
         elif any(is_computed(source.statements.get(key, [])) for source, key in sources):
-            is_variable = any(key in source.changed_names for source, key in sources)
-            if not is_variable:
+            if any(is_changed(key, value, source.changed_names) for source, key in sources):
+                aliases = [x for _, key in sources for x in (key, f".{key}")]
+                self.settings += key_settings(value, aliases, value, self._home)
+            else:
                 self._as_loaded(name, value, names)
 
     def _as_loaded(self, name: str, value: Any, names: Namespace) -> None:
@@ -118,12 +129,11 @@ class NamedGlobals:
             self._constant(name, described)
             self._attributes_in(name, contents)
         elif not contents.opaque and all(x.startswith(".") for x in contents.variables):
-            variables = frozenset(contents.variables)
-            self.settings += [setting._replace(names=variables) for setting in contents.settings]
-            self.settings += [
-                Setting(name + path, digest(data), variables, path.rpartition(".")[2])
-                for path, data in contents.held
-            ]
+            self.settings += contents.settings + key_settings(value, [name], value, self._home)
+            for path, data in contents.held:
+                attributes = path.split(".")
+                changes = frozenset(f".{x}" for x in attributes)
+                self.settings.append(Setting(name + path, digest(data), changes, attributes[-1]))
 
     def _attributes_in(self, label: str, contents: Contents) -> None:
         for part, data in contents.held:

@@ -6,8 +6,10 @@ import dataclasses
 import enum
 import functools
 import logging
+import os
 import re
-from collections.abc import Hashable
+from collections import deque
+from collections.abc import Hashable, Mapping, Sequence, Set
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, cast
 
@@ -18,6 +20,7 @@ from onceward.values.keys import describe, digest
 from onceward.values.sources import package_of
 
 MAX_CELLS = 1_000_000
+BUILT_IN = (list, tuple, deque, set, frozenset, dict)
 _SCALAR_PACKAGES = {"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid", "zoneinfo"}
 
 
@@ -99,6 +102,13 @@ def _slots(kind: Any) -> list[tuple[str, Any]]:
 def is_record(kind: type) -> bool:
     is_model = hasattr(kind, "__pydantic_fields_set__")
     return is_model or dataclasses.is_dataclass(kind) or issubclass(kind, Struct)
+
+
+def is_collection(value: Any) -> bool:
+    """A mapping, sequence or set that keeps its items in attributes, as a `ChainMap` does."""
+    kind = type(value)
+    is_written = not issubclass(kind, BUILT_IN) and issubclass(kind, Mapping | Sequence | Set)
+    return is_written and value is not os.environ and bool(attributes_of(value))
 
 
 def is_scalar(kind: type) -> bool:

@@ -5,25 +5,32 @@ A program may set `translator.language` before it starts a run, or edit a dict i
 
 from __future__ import annotations
 
+import gc
+import os
 import sys
-from collections import deque
-from collections.abc import Iterable
-from types import SimpleNamespace
+from collections.abc import Iterable, Iterator
+from functools import partial
+from types import FunctionType, MappingProxyType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from onceward.values.function_facts import FunctionFacts
 from onceward.values.keys import ATOMS, digest
 from onceward.values.objects import (
+    BUILT_IN,
+    MAX_CELLS,
     data_of,
     hash_of_table,
+    is_collection,
     is_record,
     is_simple,
     is_table,
 )
-from onceward.values.sources import is_users_module
+from onceward.values.sources import is_users_module, package_of
 
 MAX_ITEMS, MAX_DEPTH = 2_000, 12
 """Larger data that some function changes is a store of its own, and no setting."""
+MAX_KEYS, MAX_KEY_DEPTH = 200, 3
+"""A larger or deeper dict is not taken apart by its keys."""
 WITHOUT_SOURCE = "<no source>"
 """Stands among the changed names for whatever a function with no source may change."""
 
@@ -34,14 +41,14 @@ class Setting(NamedTuple):
     names: frozenset[str]
     """It does not count if the run's own code changes one of these."""
     attribute: str = ""
-    """If given, it counts only for a step whose code reads an attribute of this name."""
+    """If given, it counts only for a step whose code reads an attribute or a key of this name."""
 
 
 class State:
     """The data in a value as it is now."""
 
-    def __init__(self, value: Any, home: str) -> None:
-        self._home, self._room = home, MAX_ITEMS
+    def __init__(self, value: Any, home: str, room: int = MAX_ITEMS) -> None:
+        self._home, self._room = home, room
         self.attributes: set[str] = set()
         """Those of the objects in it, each with a dot before it."""
         self.classes: set[type] = set()
@@ -66,7 +73,7 @@ class State:
             self.classes.add(kind)
             value = data_of(value)
             self.attributes.update(f".{name}" for name in value)
-        if not isinstance(value, list | tuple | deque | set | frozenset | dict):
+        if not isinstance(value, BUILT_IN):
             return None
         self._take(len(value), depth)
         items = [x for pair in value.items() for x in pair] if isinstance(value, dict) else value
@@ -74,7 +81,7 @@ class State:
         return sorted(found, key=repr) if isinstance(value, set | frozenset) else found
 
     def _is_data(self, kind: type) -> bool:
-        if issubclass(kind, list | tuple | deque | set | frozenset | dict):
+        if issubclass(kind, BUILT_IN):
             return False
         is_users = is_users_module(sys.modules.get(kind.__module__), self._home)
         return is_users or is_record(kind) or kind is SimpleNamespace
@@ -83,6 +90,45 @@ class State:
         self._room -= items
         if self._room < 0 or depth > MAX_DEPTH:
             raise OverflowError
+
+
+class CollectionState(State):
+    """The data in a library's collection, read from its attributes so that none of its code runs.
+
+    The hash is empty for a store: one that can be closed, evicts items, or holds more than data.
+    """
+
+    def __init__(self, value: Any, home: str) -> None:
+        self._packages = {*map(package_of, type(value).__mro__)} - {"builtins"}
+        self._seen = {id(os.environ)}
+        super().__init__(value, home, MAX_CELLS)
+
+    def _of(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind is MappingProxyType:
+            return self._of(gc.get_referents(value), depth)
+        if is_simple(value) or issubclass(kind, BUILT_IN) or hasattr(kind, "get_secret_value"):
+            return super()._of(value, depth)
+        if id(value) in self._seen or issubclass(kind, type | FunctionType | MethodType | partial):
+            return None
+        is_data = is_collection(value) or is_record(kind) or kind is SimpleNamespace
+        if not (is_data or package_of(kind) in self._packages) or {"close", "maxsize"} & {
+            *dir(kind)
+        }:
+            raise OverflowError
+        self._seen.add(id(value))
+        return super()._of(dict(sorted(data_of(value).items())), depth)
+
+
+def parts_of(value: Any, home: str, *keys: str) -> Iterator[tuple[tuple[str, ...], State]]:
+    """What a dict holds under each text key, with the keys that lead there."""
+    if is_collection(value):
+        yield keys, CollectionState(value, home)
+    elif keys:
+        yield keys, State(value, home, MAX_CELLS)
+    if isinstance(value, dict) and len(value) <= MAX_KEYS and len(keys) < MAX_KEY_DEPTH:
+        for key, item in sorted(x for x in [*dict.items(value)] if type(x[0]) is str):
+            yield from parts_of(item, home, *keys, key)
 
 
 def called_among(functions: set[FunctionFacts], entries: set[FunctionFacts]) -> set[FunctionFacts]:

@@ -8,8 +8,9 @@ import linecache
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import takewhile
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
@@ -54,7 +55,7 @@ class Change(NamedTuple):
     """A place in a function that assigns to a name that is not local, or changes it in place."""
 
     name: str
-    """A variable's name, or an attribute's with a dot before it."""
+    """A variable's name, an attribute's with a dot before it, or one that `key_names` gives."""
     line: int
     depth: int
     """How many functions are around it."""
@@ -136,7 +137,8 @@ class Source:
                 builds = getattr(node, "name", "") in CONSTRUCTORS or node in self._set_up
                 depth, counts = depth + 1, not builds
             if counts and isinstance(node, ast.expr | ast.stmt):
-                found += [Change(name, node.lineno, depth) for name in _changed_by(node)]
+                names = [*_changed_by(node), *_changed_keys(node)]
+                found += [Change(name, node.lineno, depth) for name in names]
             queue += [(child, depth, counts) for child in ast.iter_child_nodes(node)]
         return found
 
@@ -198,6 +200,38 @@ def _changed_path(node: ast.AST) -> list[str]:
         case ast.Call(ast.Attribute(receiver, method)) if method in MUTATORS:
             return _path(receiver)
     return []
+
+
+def key_names(name: str, keys: Sequence[str], mark: str) -> list[str]:
+    """Names `a`, `a["b"]` and so on. The `mark` is "=" for all of one, and "[" for a part of it."""
+    return [f"{name}{[*keys[:at]]}{mark}" for at in range(len(keys) + 1)]
+
+
+def _changed_keys(node: ast.AST) -> list[str]:
+    """As far as the keys are written out: `a["b"][c] = 1` may change all of `a["b"]`."""
+    match node:
+        case ast.Global(names) | ast.Nonlocal(names):
+            return [key_names(name, (), "=")[0] for name in names]
+        case ast.Call(ast.Attribute(_, method)) if method.partition("_")[0] in {*MUTATORS, "set"}:
+            pass
+        case ast.Attribute() | ast.Subscript() if not isinstance(node.ctx, ast.Load):
+            pass
+        case _:
+            return []
+    name, *keys = [*takewhile(bool, _keys_to(node))] or [""]
+    return [*key_names(name, keys, "["), key_names(name, keys, "=")[-1]]
+
+
+def _keys_to(node: ast.AST) -> list[str]:
+    """`a.b["c"][d]` gives [".b", "c", ""]."""
+    match node:
+        case ast.Subscript(value, ast.Constant(str(key))) | ast.Call(
+            ast.Attribute(value, "get" | "setdefault" | "pop"), [ast.Constant(str(key)), *_]
+        ):
+            return [*_keys_to(value), key]
+        case ast.Subscript(value) | ast.Call(ast.Attribute(value)):
+            return [*_keys_to(value), ""]
+    return _path(node)[-1:]
 
 
 def _path(node: ast.AST) -> list[str]:
