@@ -105,7 +105,11 @@ COUNTERS = {
     "an attribute": ("Config(**loaded())", "C.rate", "C.calls += 1"),
     "a namespace": ("argparse.Namespace(**loaded())", "C.rate", "C.calls += 1"),
     "a model": ("Settings(**loaded())", "C.rate", "C.calls += 1"),
-    "an object in a dict": ("dict(loaded(), a=Config(**loaded()))", RATE, "C['a'].calls += 1"),
+    "an object in a dict": (
+        "dict(rate=loaded()['rate'], a=Config(**loaded()))",
+        RATE,
+        "C['a'].calls += 1",
+    ),
     "a dict in an object": ("Config(loaded(), 0)", "C.rate['rate']", "C.rate['calls'] += 1"),
 }
 RELOADED = {
