@@ -8,7 +8,7 @@ import pytest
 
 APP = """
 import argparse, collections, configparser, dataclasses, functools, json, os, shelve, string, time
-import types
+import types, weakref
 import httpx, pydantic
 import config
 from onceward import step, workflow
@@ -172,6 +172,7 @@ STORES = {
     ),
     "a shelf": ("shelve.Shelf({b'a' * loaded()['calls']: b''})", "str(len(C))"),
     "a mapping with a client": ("collections.UserDict(loaded(), a=iter(''))", RATE),
+    "a registry": ("weakref.WeakSet([Parser, Config][1 : loaded()['calls']])", "str(len(C))"),
     "the environment": ("types.MappingProxyType(os.environ)", "C.get('rate', '1')"),
 }
 

@@ -37,7 +37,7 @@ from onceward.values.objects import (
     is_simple,
     is_table,
 )
-from onceward.values.settings import WITHOUT_SOURCE, Setting, State, parts_of
+from onceward.values.settings import WITHOUT_SOURCE, Part, Setting, State, is_changed, parts_of
 from onceward.values.signatures import Dependency
 from onceward.values.sources import MUTATORS, is_users_file, is_users_module, key_names, package_of
 
@@ -366,7 +366,7 @@ class _Sight:
         self.contents: Contents | None = None
         self.attributes: dict[str, State] = {}
         """For each attribute that is a variable, the state of its first value."""
-        self.parts: dict[str, list[tuple[tuple[str, ...], State]]] = {}
+        self.parts: dict[str, list[Part]] = {}
         """The same, key by key."""
 
 
@@ -411,18 +411,11 @@ def first_setting(holder: Any, name: str, value: Any, home: str) -> list[Setting
     return [Setting(f"{name} of {kind.__name__}", state.hash, names, name)]
 
 
-def _first_parts(
-    holder: Any, name: str, value: Any, home: str
-) -> list[tuple[tuple[str, ...], State]]:
+def _first_parts(holder: Any, name: str, value: Any, home: str) -> list[Part]:
     first = _first_sight(holder, None).parts
     if name not in first:
         first[name] = [*parts_of(value, home)]
     return first[name]
-
-
-def is_changed(name: str, value: Any, changed: set[str]) -> bool:
-    """A library's collection has methods of its own for that, such as `set`."""
-    return name in changed or (key_names(name, (), "[")[0] in changed and is_collection(value))
 
 
 def key_settings(holder: Any, names: list[str], value: Any, home: str) -> list[Setting]:

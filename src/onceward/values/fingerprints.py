@@ -17,14 +17,21 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from onceward.values.callables import layers_of
-from onceward.values.contents import Composite, first_setting, is_changed, key_settings
+from onceward.values.contents import Composite, first_setting, key_settings
 from onceward.values.function_facts import FunctionFacts, facts_of
 from onceward.values.held import code_in, methods_in
 from onceward.values.keys import digest
 from onceward.values.late_imports import LateImports
 from onceward.values.named_globals import MISSING, SIMPLE, NamedGlobals
 from onceward.values.objects import cell_contents, closure_of, defaults_of
-from onceward.values.settings import WITHOUT_SOURCE, Setting, State, called_among, changed_by
+from onceward.values.settings import (
+    WITHOUT_SOURCE,
+    Setting,
+    State,
+    called_among,
+    changed_by,
+    is_changed,
+)
 from onceward.values.sources import (
     codes_in,
     is_computed,

@@ -17,19 +17,12 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from onceward.values.callables import layers_of
-from onceward.values.contents import (
-    CODE,
-    Composite,
-    Contents,
-    first_setting,
-    is_changed,
-    key_settings,
-)
+from onceward.values.contents import CODE, Composite, Contents, first_setting, key_settings
 from onceward.values.function_facts import documented_in
 from onceward.values.held import code_in
 from onceward.values.keys import ATOMS, digest
 from onceward.values.objects import is_record
-from onceward.values.settings import Setting
+from onceward.values.settings import Setting, is_changed
 from onceward.values.sources import (
     Source,
     as_data,

@@ -25,7 +25,7 @@ from onceward.values.objects import (
     is_simple,
     is_table,
 )
-from onceward.values.sources import is_users_module, package_of
+from onceward.values.sources import is_users_module, key_names, package_of
 
 MAX_ITEMS, MAX_DEPTH = 2_000, 12
 """Larger data that some function changes is a store of its own, and no setting."""
@@ -95,7 +95,7 @@ class State:
 class CollectionState(State):
     """The data in a library's collection, read from its attributes so that none of its code runs.
 
-    The hash is empty for a store: one that can be closed, evicts items, or holds more than data.
+    The hash is empty for a store: one that can be closed, drops items, or holds more than data.
     """
 
     def __init__(self, value: Any, home: str) -> None:
@@ -112,15 +112,17 @@ class CollectionState(State):
         if id(value) in self._seen or issubclass(kind, type | FunctionType | MethodType | partial):
             return None
         is_data = is_collection(value) or is_record(kind) or kind is SimpleNamespace
-        if not (is_data or package_of(kind) in self._packages) or {"close", "maxsize"} & {
-            *dir(kind)
-        }:
+        is_store = hasattr(kind, "close") or hasattr(kind, "maxsize") or "weak" in package_of(kind)
+        if is_store or not (is_data or package_of(kind) in self._packages):
             raise OverflowError
         self._seen.add(id(value))
         return super()._of(dict(sorted(data_of(value).items())), depth)
 
 
-def parts_of(value: Any, home: str, *keys: str) -> Iterator[tuple[tuple[str, ...], State]]:
+Part = tuple[tuple[str, ...], State]
+
+
+def parts_of(value: Any, home: str, *keys: str) -> Iterator[Part]:
     """What a dict holds under each text key, with the keys that lead there."""
     if is_collection(value):
         yield keys, CollectionState(value, home)
@@ -129,6 +131,11 @@ def parts_of(value: Any, home: str, *keys: str) -> Iterator[tuple[tuple[str, ...
     if isinstance(value, dict) and len(value) <= MAX_KEYS and len(keys) < MAX_KEY_DEPTH:
         for key, item in sorted(x for x in [*dict.items(value)] if type(x[0]) is str):
             yield from parts_of(item, home, *keys, key)
+
+
+def is_changed(name: str, value: Any, changed: set[str]) -> bool:
+    """Whether it is a variable. A library's collection also changes by methods such as `set`."""
+    return name in changed or (key_names(name, (), "[")[0] in changed and is_collection(value))
 
 
 def called_among(functions: set[FunctionFacts], entries: set[FunctionFacts]) -> set[FunctionFacts]:
