@@ -201,3 +201,124 @@ async def test_an_item_that_moves_to_another_group_and_back_is_written_again(eng
         groups.update({group: ["a"] if group == home else [] for group in "gh"})
         run = await (engine.resume(run, recheck=True) if run else engine.run(sync()))
         assert written == {"a": home}
+
+
+@pytest.mark.parametrize("is_listed_late", [False, True])
+async def test_an_item_that_a_stopped_run_removed_is_written_again(engine, is_listed_late):
+    source, index, hangs = {"a", "b"}, set(), []
+
+    async def wait_if(name):
+        if name in hangs:
+            hangs.append("hanging")
+            await asyncio.Event().wait()
+
+    @step(effect="read")
+    async def listing() -> list[str]:
+        await wait_if("listing")
+        return sorted(source)
+
+    @step(effect="read")
+    async def check(name: str) -> None:
+        await wait_if(name)
+
+    @step(effect="read")
+    async def withdrawn() -> list[str]:
+        await until(lambda: not hangs or "hanging" in hangs)
+        return sorted(index - source)
+
+    @step(effect="idempotent")
+    async def put(name: str) -> None:
+        index.add(name)
+
+    @step(effect="idempotent")
+    async def remove(name: str) -> None:
+        index.discard(name)
+
+    @workflow
+    async def sync(ctx) -> None:
+        async def publish(name):
+            await check(name)
+            await put(name)
+
+        async def add():
+            await ctx.map(publish, await listing())
+
+        async def prune():
+            await ctx.map(remove, await withdrawn())
+
+        await ctx.parallel(add(), prune())
+
+    run = await engine.run(sync())
+    source.remove("a")
+    hangs.append("listing" if is_listed_late else "b")
+    running = asyncio.create_task(engine.resume(run, recheck=True))
+    await until(lambda: "a" not in index)
+    await engine.cancel((await engine.runs())[0])
+    run = await running
+    hangs.clear()
+    if is_listed_late:  # Only this run finds out that the item has gone, and it has no effect.
+        run = await engine.resume(run, recheck=True)
+    source.add("a")
+    run = await engine.resume(run, recheck=True)
+    assert (run.status, index) == ("completed", {"a", "b"})
+
+
+async def test_an_effect_spares_the_later_maps_of_a_branch_beside_it(engine, log, send):
+    news = ["old"]
+
+    @step(effect="read")
+    async def slow(name: str) -> None:
+        await until(lambda: news[0] in log)
+
+    @step(effect="read")
+    async def fetch() -> str:
+        return news[0]
+
+    @step(effect="idempotent")
+    async def show(text: str) -> None:
+        log.append(text)
+
+    @workflow
+    async def flow(ctx) -> None:
+        async def mail():
+            await ctx.map(slow, "ab")
+            await ctx.map(send, "cd")
+
+        async def headline():
+            await show(await fetch())
+
+        await ctx.parallel(mail(), headline())
+
+    run = await engine.run(flow())
+    news[0] = "new"
+    run = await engine.resume(run, recheck=True)
+    assert (run.status, log) == ("completed", ["old", "c", "d", "new"])
+
+
+async def test_a_cancel_spares_the_items_that_a_refresh_has_not_come_to(engine, log):
+    news = {"a": "old", "b": "same"}
+
+    @step(effect="read")
+    async def fetch(name: str) -> str:
+        await until(lambda: news[name])
+        return news[name]
+
+    @step(effect="idempotent")
+    async def show(text: str) -> None:
+        log.append(text)
+
+    @workflow
+    async def flow(ctx) -> None:
+        async def one(name):
+            await show(await fetch(name))
+
+        await ctx.map(one, "ab")
+
+    run = await engine.run(flow())
+    news.update(a="new", b="")
+    running = asyncio.create_task(engine.resume(run, recheck=True))
+    await until(lambda: "new" in log)
+    await engine.cancel((await engine.runs())[0])
+    news.update(b="same")
+    run = await engine.resume(await running, recheck=True)
+    assert (run.status, log) == ("completed", ["old", "same", "new"])

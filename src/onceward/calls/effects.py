@@ -328,12 +328,14 @@ class EffectCall(Unrepeatable):
         index, path = context.index, self.site.branch.path
         overtaken = index.overtake(path, self._restored)
         if index.earlier and not self._restored:
+            if not index.has_overwritten:
+                context.before_effects("overwriting", {})
             overtaken += index.overwrite(path)
         if overtaken:
             context.before_effects("void", Marked(overtaken))
         if self.is_cleanup:
             context.before_effects("cleanup", self.as_cleanup())
-        if overtaken or self.is_cleanup:
+        if index.earlier or self.is_cleanup:
             await context.may_start()
 
     async def _intend(

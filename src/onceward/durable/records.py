@@ -12,7 +12,8 @@ from onceward.durable.setbacks import is_giving_up, key_of, standing_setbacks
 from onceward.journal.entries import IndexedIntent, IndexedRecord
 from onceward.replay.branches import branch_of
 from onceward.replay.calls import Execution
-from onceward.replay.index import PART_OF_STEP, STEP_EFFECTS, ReplayIndex
+from onceward.replay.index import PART_OF_STEP, ReplayIndex
+from onceward.replay.step_tree import STEP_EFFECTS
 
 RETURNED = "returned"
 """The spec of the call that records what a function returned."""

@@ -156,7 +156,7 @@ class CallContext:
             label=site.label,
             phase=site.phase,
             item=site.item,
-            fork=site.fork,
+            forks=site.forks,
             why=call.why,
         )
         """What will be journaled. The call may add to it."""

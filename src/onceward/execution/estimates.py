@@ -69,12 +69,12 @@ def _gone(
 ) -> set[str]:
     """The recorded branches that have ended, or whose fork was made again without them."""
     missed = {record.seq for record in unseen}
-    made = {(_parent(c.site.branch.path), c.site.fork, c.name) for c in live if c.site.branch.path}
+    made = {(_parent(c.site.branch.path), c.site.forks, c.name) for c in live if c.site.branch.path}
     forks = []
     for record in used:
         # Format 1 did not store which fork a branch is of, and it stored no item either.
         if record.item and (path := branch_of(record.key)):
-            forks.append((path, fork := (_parent(path), record.fork, record.name)))
+            forks.append((path, fork := (_parent(path), record.forks, record.name)))
             made |= set() if record.seq in missed else {fork}
     return {path for path, fork in forks if fork in made and path not in open_branches}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from functools import partial
 from inspect import CORO_CREATED, getcoroutinestate
 from typing import Any, Literal, cast
@@ -227,10 +227,6 @@ class LiveExecution(Replayer):
         super().close_branch(path)
         self.branch_failures.forget(path)
 
-    def pass_by(self, succeeded: Iterable[str], failed: Iterable[str]) -> None:
-        if not self.closed and (overtaken := self.index.void_inside(succeeded, failed)):
-            self.state.write_before_effects("void", Marked(overtaken))
-
     def abandon(self, call: ReplayedCall) -> None:
         super().abandon(call)
         context = self._live.get(call)
@@ -276,6 +272,9 @@ class LiveExecution(Replayer):
             rechecking = reuses.has_confirmed and all(call.is_recheck for call in self.unstarted)
             if not rechecking or self.committed or self._committing or self._cancel_due:
                 self.flush_reused()
+        may_void = self.index.has_overwritten or self.main.done()
+        if may_void and (left := self.index.void_left_behind()):
+            state.write_before_effects("void", Marked(left))
         if self._cancel_due:
             # Results that are on their way come first, as they will on a replay.
             if deliverable := not (self.committed or self._committing):

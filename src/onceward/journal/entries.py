@@ -3,6 +3,7 @@
 `SHAPES` gives the data of each kind, and the structs say what they mean. These have no struct:
 
     cancelled   The body was cancelled here.
+    overwriting The run is about to begin its first effect beside earlier runs' records.
     batch       Requests have gone to a provider's batch API.
     queued      A task has taken a place in a session's queue.
     value       Data in a stream other than a journal, such as large arguments or a session's turns.
@@ -78,8 +79,8 @@ class Record(Struct, omit_defaults=True, gc=False):
     label: str = ""
     phase: str = ""
     item: str = ""
-    fork: int = 0
-    """How many forks the enclosing branch had made before the one that this branch is of."""
+    forks: tuple[int, ...] = ()
+    """For each fork around it, the outermost first: how many that branch had made before it."""
     why: str = ""
     worktree: tuple[str, str] | None = None
     """For a call in a git worktree: the version that it found, and the one that it left."""
@@ -109,6 +110,11 @@ class IndexedRecord(Record, gc=False):
     taken: bool = False
     """Whether the run that is reading the journal has used it."""
     failed: bool = False
+
+    @property
+    def used_at(self) -> float:
+        """When the last run that recorded or reused it was created."""
+        return self.reused_at or self.run.created_at
 
     def as_execution(self, run_id: str) -> IndexedIntent | None:
         """A spawn or a message sets an agent working, so repeating it may repeat an effect."""
@@ -312,6 +318,7 @@ SHAPES: dict[str, Any] = {
     "function": StepFunction,
     "cleanup": Cleanup,
     "cancelled": Any,
+    "overwriting": Any,
     "upgraded": list[Upgrade],
     "timer": Timer,
     "sent": Sent,

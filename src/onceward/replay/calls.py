@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from contextvars import Context, ContextVar
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
@@ -138,9 +138,6 @@ class Execution(ABC):
         self.index.executions.wake(path)
         self.signals.wake()
 
-    def pass_by(self, succeeded: Iterable[str], failed: Iterable[str]) -> None:  # noqa: B027
-        """These branches have ended. An effect ran meanwhile, and overtook what they left."""
-
     def check_again(self) -> None:  # noqa: B027
         """Code off the loop has missed records, which are back in the index. The run diverges."""
 
@@ -182,7 +179,7 @@ class CallSite(Struct, frozen=True):
     label: str = ""
     task: str = ""
     item: str = ""
-    fork: int = 0
+    forks: tuple[int, ...] = ()
 
 
 CALL_SITE: ContextVar[CallSite] = ContextVar("onceward.call_site")

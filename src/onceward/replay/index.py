@@ -28,10 +28,9 @@ from onceward.records import Usage
 from onceward.replay.branches import branch_of, lineage, spec_of
 from onceward.replay.executions import Executions
 from onceward.replay.format1 import Format1Failures
-from onceward.replay.step_tree import StepTree
+from onceward.replay.step_tree import STEP_EFFECTS, StepTree
 from onceward.stores.protocol import GAP, Entry
 
-STEP_EFFECTS = ("read", "idempotent", "once")
 PART_OF_STEP = "part"
 """The effect in the record of a request that a step made. It holds a cost, and is never reused."""
 LOAD_SLICE_SECONDS = 0.005
@@ -82,6 +81,9 @@ class ReplayIndex:
         """What this run recorded or reused, and must reach again before anything is live."""
         self.own_doubts: dict[str, IndexedIntent] = {}
         self.earlier: dict[str, list[IndexedRecord]] = {}
+        self.steps = StepTree(self.earlier)
+        self.overwritten_at = 0.0
+        """When the last run was created that began an effect beside earlier runs' records."""
         self.functions: dict[str, StepFunction] = {}
         self.kept_tasks: dict[str, str] = {}
         self.executions = Executions(run.retry_from)
@@ -91,10 +93,6 @@ class ReplayIndex:
         """The keys of those that ran because of a failure which this run would replay."""
         self._cleanup_starts: dict[str, list[int]] = {}
         """By key, each position at which one began. After a crash it begins again."""
-        self._swept: set[str] = set()
-        self._spared: set[str] = set()
-        self.live_effects = 0
-        """How many effects have started beside earlier runs' records."""
         self._undone_elsewhere: dict[int, Cleanup] = {}
         self.used_gates: set[str] = set()
         """The gates whose decisions an earlier run has acted on."""
@@ -221,6 +219,8 @@ class ReplayIndex:
             self.notes += mine
         elif kind == "queued" and not mine:
             self.queued_before.add(item)
+        elif kind == "overwriting":
+            self.overwritten_at = begin.created_at
         elif kind == "batch":
             self.has_batches = True
         elif kind == "restarted":
@@ -273,7 +273,7 @@ class ReplayIndex:
 
     def is_unchecked(self, record: IndexedRecord) -> bool:
         """Whether a recheck was asked for after the last run that recorded or reused it."""
-        return max(record.run.created_at, record.reused_at) < self.run.recheck_from
+        return record.used_at < self.run.recheck_from
 
     def take_doubt(self, doubt: IndexedIntent) -> None:
         self.doubts[doubt.key].remove(doubt)
@@ -349,7 +349,7 @@ class ReplayIndex:
         """
         if not self.earlier:
             return []
-        overtaken = [] if restored else self._tree.take_related(path)
+        overtaken = [] if restored else self.steps.take_related(path)
         done_again = [restored] if restored else overtaken
         anywhere = any(record.seq in self._undone_elsewhere for record in done_again)
         if restored or anywhere:
@@ -368,28 +368,20 @@ class ReplayIndex:
         An item that has changed or gone has left its branch, and this effect may be what replaces
         or removes that item's work.
         """
-        self.live_effects += 1
-        return _void(self._tree.take_beside(path, self._spared))
+        self.overwritten_at = self.run.created_at
+        return _void(self.steps.take_beside(path)) + self.void_left_behind()
 
-    def forked(self, branches: Iterable[str]) -> None:
-        """No effect beside them voids their records, until they succeed or are joined."""
-        self._spared.update(branches if self.earlier else ())
+    @property
+    def has_overwritten(self) -> bool:
+        return self.overwritten_at == self.run.created_at
 
-    def succeeded(self, branch: str) -> None:
-        self._spared.discard(branch)
+    def void_left_behind(self) -> list[int]:
+        """Void the step records that this run has passed by, if an effect followed their last use.
 
-    def joined(self, path: str, branches: Iterable[str]) -> None:
-        """A fork in this branch has ended, so a later effect overtakes what it left unused."""
-        self._swept.discard(path)
-        self._spared.difference_update(branches if self.earlier else ())
-
-    def void_inside(self, succeeded: Iterable[str], failed: Iterable[str]) -> list[int]:
-        """Void the step records that these branches left unused.
-
-        A failed one keeps its own, for a retry. Its items do not, since they may have moved.
+        That effect may be of an earlier run, which stopped before it knew what it had left behind.
         """
-        branches = [*succeeded, *(x for path in failed for x in self._tree.children_of(path))]
-        return _void(record for path in branches for record in self._tree.take_inside(path))
+        left = self.steps.take_left_behind() if self.overwritten_at else ()
+        return _void(record for record in left if record.used_at < self.overwritten_at)
 
     @cached_property
     def _after_a_cleanup(self) -> list[IndexedRecord]:
@@ -397,11 +389,6 @@ class ReplayIndex:
         first = min(map(min, self._cleanup_starts.values()))
         later = (x for x in self.unused() if x.seq > first and x.key not in self.cleanups)
         return [record for record in later if record.effect in STEP_EFFECTS]
-
-    @cached_property
-    def _tree(self) -> StepTree:
-        steps = (x for x in self.unused() if x.effect in STEP_EFFECTS and not x.void)
-        return StepTree(steps, self._swept)
 
     @cached_property
     def earlier_by_spec(self) -> dict[str, list[IndexedRecord]]:

@@ -91,8 +91,8 @@ class _Fork:
         titles: Sequence[str],
         positional: bool,
     ) -> None:
-        self._titles, self._number = titles, here().branch.occurrence("fork")
-        self._site, self._start, self._width = here(), start, width
+        self._site, self._start, self._width, self._titles = here(), start, width, titles
+        self._forks = (*self._site.forks, self._site.branch.occurrence("fork"))
         self.paths = [self._site.branch.child_path(name) for name in names]
         # Every branch starts from `_origin`. What they receive reaches the parent at the join.
         self._origin = Branch("", self._site.branch)
@@ -115,8 +115,7 @@ class _Fork:
     async def run(self) -> None:
         execution, paths, width = self._site.execution, self.paths, self._width
         execution.open_branches.update(paths)
-        execution.index.forked(paths)
-        effects_before = execution.index.live_effects
+        execution.index.steps.forked(self._site.branch.path, self._forks[-1], paths)
         if len(paths) > width:
             self._limit = Limit(width, self._start_early)
             recorded = execution.index
@@ -128,15 +127,12 @@ class _Fork:
         try:
             if self._running:
                 await self._joined
-            if execution.index.live_effects > effects_before:
-                failed = {paths[index] for index in self.failures}
-                execution.pass_by([path for path in paths if path not in failed], failed)
         except asyncio.CancelledError:
             await self._cancel()
             raise
         finally:
             self._site.branch.join(self._gained)
-            execution.index.joined(self._site.branch.path, paths)
+            execution.index.steps.joined(self._site.branch.path, paths)
             if self._effects:
                 self._site.branch.forks.append(self._effects)
 
@@ -191,14 +187,15 @@ class _Fork:
 
     async def _run_branch(self, index: int, branch: Branch) -> None:
         item = self._titles[index] if self._titles else self._site.item
-        CALL_SITE.set(replace(self._site, branch=branch, item=item, fork=self._number))
+        CALL_SITE.set(replace(self._site, branch=branch, item=item, forks=self._forks))
         try:
             value = self._start(index)
             self.results[index] = await value if inspect.isawaitable(value) else value
-            self._site.execution.index.succeeded(branch.path)
+            self._site.execution.index.steps.ended(branch.path, has_failed=False)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             self.results[index] = self.failures[index] = error
             if isinstance(error, Exception):
+                self._site.execution.index.steps.ended(branch.path, has_failed=True)
                 self._site.execution.blame(branch, error)
 
     def _end(self, branch: Branch, task: asyncio.Task[None]) -> None:
