@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+HANDOVER_SECONDS = 0.001
 
 
 class WriterThread:
@@ -17,14 +18,20 @@ class WriterThread:
     def __init__(self, name: str) -> None:
         self.unfinished: set[Future[Any]] = set()
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._started = threading.Event()
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
     def submit(self, action: Callable[[], T]) -> Future[T]:
+        """An idle thread starts at once. It would otherwise wait 5 ms for the caller's GIL."""
         future: Future[T] = Future()
+        is_idle = not self.unfinished
+        self._started.clear()
         self.unfinished.add(future)
         future.add_done_callback(self.unfinished.discard)
         self._jobs.put((action, future))
+        if is_idle:
+            self._started.wait(HANDOVER_SECONDS)
         return future
 
     def stop(self) -> None:
@@ -34,6 +41,7 @@ class WriterThread:
 
     def _work(self) -> None:
         for action, future in iter(self._jobs.get, None):
+            self._started.set()
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(action())
