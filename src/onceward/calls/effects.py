@@ -304,7 +304,7 @@ class EffectCall(Unrepeatable):
         try:
             await self.prepare(context)
             await context.may_start()
-            if self.influence == "effect":
+            if self.influence == "effect" and (context.index.earlier or self.is_cleanup):
                 await self._announce(context)
             if self.effect == "once":
                 await self._intend(context, claim)
@@ -335,8 +335,7 @@ class EffectCall(Unrepeatable):
             context.before_effects("void", Marked(overtaken))
         if self.is_cleanup:
             context.before_effects("cleanup", self.as_cleanup())
-        if index.earlier or self.is_cleanup:
-            await context.may_start()
+        await context.may_start()
 
     async def _intend(
         self, context: CallContext, claim: Callable[[Intent], Sequence[Write]] | None

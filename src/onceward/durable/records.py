@@ -122,7 +122,7 @@ class FunctionRecords:
         found = defaultdict[tuple[Any, ...], list[IndexedRecord]](list)
         for record in self._records:
             is_reply = record.kind == "model" and not record.error
-            is_recent = max(record.run.created_at, record.reused_at) >= since
+            is_recent = record.used_at >= since
             if is_reply and is_recent and execution.has_version_of(record.run):
                 found[_place(record.value)].append(record)
         return found

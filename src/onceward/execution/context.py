@@ -277,8 +277,8 @@ class CallContext:
         self._state.write_before_effects(kind, item)
 
     def may_start(self) -> Awaitable[None]:
-        """Wait until those entries are durable. Once the run is stopping, this never returns."""
-        return self._state.ready_for_effect()
+        """An effect waits until those are durable. Once the run is stopping, this never returns."""
+        return self._state.ready_for(self.call)
 
     async def take_slots(self) -> None:
         """Wait until its branch holds a slot under each `limit` around it."""

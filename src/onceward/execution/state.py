@@ -164,8 +164,9 @@ class RunState:
         """Append an entry that must be durable before any later effect starts."""
         self._before_effects = self.writer.write(kind, dumps(item))
 
-    async def ready_for_effect(self) -> None:
-        while (wait := self.hold or self._before_effects) and not wait.done():
+    async def ready_for(self, call: ReplayedCall) -> None:
+        is_effect = call.influence == "effect"
+        while (wait := self.hold or (is_effect and self._before_effects)) and not wait.done():
             await asyncio.shield(wait)
 
     def wake_idlers(self) -> bool:

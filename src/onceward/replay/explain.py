@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from onceward.journal.entries import IndexedIntent, IndexedRecord
@@ -24,19 +25,26 @@ class Explainer:
 
     def __init__(self, index: ReplayIndex) -> None:
         self._index = index
+        self._groups = defaultdict[tuple[Any, ...], deque[IndexedRecord]](deque)
 
     @cached_property
-    def _unused(self) -> dict[tuple[Any, ...], deque[IndexedRecord]]:
-        groups: dict[tuple[Any, ...], deque[IndexedRecord]] = {}
-        for record in sorted(self._index.unused(), key=lambda record: record.rank):
-            groups.setdefault(_group(record, record.label), deque()).append(record)
-        return groups
+    def _ungrouped(self) -> dict[str, list[IndexedRecord]]:
+        """By branch. Most branches of a refresh have no new call, and are never grouped."""
+        found = defaultdict(list)
+        for record in self._index.unused():
+            found[branch_of(record.key)].append(record)
+        return found
+
+    def _unused_like(self, call: ReplayedCall) -> deque[IndexedRecord]:
+        for record in sorted(self._ungrouped.pop(branch_of(call.key), ()), key=attrgetter("rank")):
+            self._groups[_group(record, record.label)].append(record)
+        return self._groups[_group(call, call.site.label)]
 
     def explain(self, call: ReplayedCall) -> None:
         """Fill in `call.why` and `call.previous`."""
         if call.why or not self._index.earlier:
             return
-        records = self._unused.get(_group(call, call.site.label), deque())
+        records = self._unused_like(call)
         while records and records[0].taken:
             records.popleft()
         if records:

@@ -82,8 +82,10 @@ class ReplayIndex:
         self.own_doubts: dict[str, IndexedIntent] = {}
         self.earlier: dict[str, list[IndexedRecord]] = {}
         self.steps = StepTree(self.earlier)
-        self.overwritten_at = 0.0
-        """When the last run was created that began an effect beside earlier runs' records."""
+        self.has_overwritten = False
+        """Whether this run has begun an effect beside earlier runs' records."""
+        self._overwritten_at = 0.0
+        """When the last run that did so was created."""
         self.functions: dict[str, StepFunction] = {}
         self.kept_tasks: dict[str, str] = {}
         self.executions = Executions(run.retry_from)
@@ -220,7 +222,7 @@ class ReplayIndex:
         elif kind == "queued" and not mine:
             self.queued_before.add(item)
         elif kind == "overwriting":
-            self.overwritten_at = begin.created_at
+            self._overwritten_at, self.has_overwritten = begin.created_at, mine
         elif kind == "batch":
             self.has_batches = True
         elif kind == "restarted":
@@ -368,20 +370,17 @@ class ReplayIndex:
         An item that has changed or gone has left its branch, and this effect may be what replaces
         or removes that item's work.
         """
-        self.overwritten_at = self.run.created_at
+        self._overwritten_at, self.has_overwritten = self.run.created_at, True
         return _void(self.steps.take_beside(path)) + self.void_left_behind()
-
-    @property
-    def has_overwritten(self) -> bool:
-        return self.overwritten_at == self.run.created_at
 
     def void_left_behind(self) -> list[int]:
         """Void the step records that this run has passed by, if an effect followed their last use.
 
         That effect may be of an earlier run, which stopped before it knew what it had left behind.
         """
-        left = self.steps.take_left_behind() if self.overwritten_at else ()
-        return _void(record for record in left if record.used_at < self.overwritten_at)
+        if not self._overwritten_at:
+            return []
+        return _void(x for x in self.steps.take_left_behind() if x.used_at < self._overwritten_at)
 
     @cached_property
     def _after_a_cleanup(self) -> list[IndexedRecord]:
