@@ -14,6 +14,7 @@ from onceward.journal.gates import Gates
 from onceward.records import Earlier, Usage
 from onceward.replay import matching
 from onceward.replay.branches import Branch, Forked
+from onceward.replay.cleanups import Cleanups
 from onceward.replay.executions import Executions
 from onceward.replay.index import ReplayIndex
 from onceward.replay.replayer import Replayer
@@ -189,7 +190,7 @@ def redo_is_ignored(monkeypatch):
 
 @mutant("stale", focus="compensate once")
 def cleanup_undoes_nothing(monkeypatch):
-    monkeypatch.setattr(ReplayIndex, "undone_by", lambda *_: None)
+    monkeypatch.setattr(Cleanups, "undoing", lambda *_: None)
 
 
 @mutant("stale", focus="saga once")
@@ -330,7 +331,7 @@ def a_keyed_cleanup_stands_for_a_second_one(monkeypatch):
 
 @mutant("stale", focus="watched_saga idempotent")
 def a_restoring_effect_spares_what_followed_the_cleanup(monkeypatch):
-    monkeypatch.setattr(ReplayIndex, "_after_a_cleanup", [])
+    monkeypatch.setattr(Cleanups, "_steps_after_the_first", [])
 
 
 @mutant("stale", focus="saga map shared")

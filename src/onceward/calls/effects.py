@@ -102,8 +102,8 @@ class EffectCall(Unrepeatable):
         index = self.site.execution.index
         if record.seq < self.asked_at > index.format_1_until:
             return "a new reply asks for it"
-        if index.cleanups and self.influence == "effect":
-            self.undone_by = index.undone_by(record)
+        if index.cleanups.retried and self.influence == "effect":
+            self.undone_by = index.cleanups.undoing(record)
         return undoing(self.undone_by) if self.undone_by else ""
 
     def concerns(self, intent: IndexedIntent) -> bool:
@@ -129,7 +129,7 @@ class EffectCall(Unrepeatable):
     def followed_a_failure(self, intent: IndexedIntent) -> bool:
         """Whether it came after a failure and an effect, and is not known as a cleanup."""
         index = self.site.execution.index
-        if intent.key in index.cleanups:
+        if intent.key in index.cleanups.retried:
             return False
         if intent.run.format == 1 and intent.record:
             return index.format_1_failures.precede(intent.record)

@@ -66,9 +66,9 @@ class KeyedCall:
         own = executions.by_idempotency_key.get(earlier.idempotency_key)
         if own and own.last_taken:
             call.undone_by = call.undoing_of(own) if executions.is_open(own) else None
-        elif earlier.record and index.cleanups:
-            taken = index.sharing(earlier.record.token)
-            call.undone_by = index.undone_by(taken[0]) if taken else None
+        elif earlier.record and index.cleanups.retried:
+            taken = index.cleanups.sharing(earlier.record.token)
+            call.undone_by = index.cleanups.undoing(taken[0]) if taken else None
         return own if call.undone_by else None
 
     def _if_cleanup_is_owed(self, earlier: IndexedIntent) -> IndexedIntent | None:
@@ -82,7 +82,7 @@ class KeyedCall:
         if not (own and own.last_taken and own.last_taken.void and index.executions.is_open(own)):
             return None
         effects = (x for x in index.records.values() if x.effect in ("once", "idempotent"))
-        cleaned_up = own.key in index.cleanups and any(x.seq < own.seq for x in effects)
+        cleaned_up = own.key in index.cleanups.retried and any(x.seq < own.seq for x in effects)
         self._is_owed = cleaned_up or own.after_failure
         return own if self._is_owed else None
 

@@ -163,7 +163,7 @@ class Unrepeatable(Call):
 
     def undoing_of(self, intent: IndexedIntent) -> Cleanup | None:
         index = self.site.execution.index
-        return index.undone_by(intent.last_taken) if intent.last_taken else None
+        return index.cleanups.undoing(intent.last_taken) if intent.last_taken else None
 
     def shown(self, intent: IndexedIntent) -> Earlier:
         record, differs = intent.record, self.differences(intent)

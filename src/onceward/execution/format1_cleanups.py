@@ -39,7 +39,10 @@ class Format1Cleanups(DryRun):
             self._found += self._by_order(self._suspects())
         entries: list[Entry] = []
         for cleanup in self._found:
-            if cleanup.key not in index.cleanups and cleanup.key not in index.standing_cleanups:
+            if (
+                cleanup.key not in index.cleanups.retried
+                and cleanup.key not in index.cleanups.standing
+            ):
                 seq = index.last + len(entries) + 1
                 entries += split(seq, self.run.id, "cleanup", dumps(cleanup))
         return entries

@@ -153,7 +153,7 @@ class Keeping(DryRun):
 
     @cached_property
     def _steps(self) -> dict[str, IndexedRecord]:
-        if self._is_revised or self.index.cleanups:
+        if self._is_revised or self.index.cleanups.retried:
             return {}
         steps = (r for r in self._standing if r.kind in OWN_KEYS and not (r.void or r.lost))
         return {r.key: r for r in steps if not r.failed or r.run.created_at >= self.run.retry_from}

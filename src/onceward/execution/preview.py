@@ -108,7 +108,7 @@ class CleanupCheck(DryRun):
     """Finds out whether an edit has taken away a failure that an effect has cleaned up after."""
 
     async def misses_a_cleanup(self) -> bool:
-        self._missed = set(self.index.standing_cleanups)
+        self._missed = set(self.index.cleanups.standing)
         if self._missed:
             with contextlib.suppress(OncewardError):  # The run itself reports what is wrong.
                 await self._replay()

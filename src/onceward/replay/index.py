@@ -14,7 +14,6 @@ from msgspec import Struct
 from onceward.journal.attempts import Attempts
 from onceward.journal.entries import (
     Begin,
-    Cleanup,
     IndexedIntent,
     IndexedRecord,
     Sent,
@@ -25,10 +24,11 @@ from onceward.journal.entries import (
 from onceward.journal.rows import FORMAT
 from onceward.journal.runs import RunRow
 from onceward.records import Usage
-from onceward.replay.branches import branch_of, lineage, spec_of
+from onceward.replay.branches import spec_of
+from onceward.replay.cleanups import Cleanups
 from onceward.replay.executions import Executions
 from onceward.replay.format1 import Format1Failures
-from onceward.replay.step_tree import STEP_EFFECTS, StepTree
+from onceward.replay.step_tree import StepTree
 from onceward.stores.protocol import GAP, Entry
 
 PART_OF_STEP = "part"
@@ -89,13 +89,7 @@ class ReplayIndex:
         self.functions: dict[str, StepFunction] = {}
         self.kept_tasks: dict[str, str] = {}
         self.executions = Executions(run.retry_from)
-        self.cleanups: dict[str, Cleanup] = {}
-        """By key, the effects that ran because of a failure which this run retries."""
-        self.standing_cleanups: set[str] = set()
-        """The keys of those that ran because of a failure which this run would replay."""
-        self._cleanup_starts: dict[str, list[int]] = {}
-        """By key, each position at which one began. After a crash it begins again."""
-        self._undone_elsewhere: dict[int, Cleanup] = {}
+        self.cleanups = Cleanups(self.records, self.earlier, self.executions)
         self.used_gates: set[str] = set()
         """The gates whose decisions an earlier run has acted on."""
         self._awake: set[float] = set()
@@ -231,12 +225,9 @@ class ReplayIndex:
         elif kind == "function":
             self.functions[item.id] = item
         elif kind == "cleanup" and begin.created_at >= self.run.retry_from:
-            self.standing_cleanups.add(item.key)
+            self.cleanups.standing.add(item.key)
         elif kind == "cleanup":
-            item.before = item.before or seq
-            self.cleanups[item.key] = item
-            self._cleanup_starts.setdefault(item.key, []).append(item.before)
-            self._undone_elsewhere |= dict.fromkeys(item.earlier_forks, item)
+            self.cleanups.add_retried(item, seq)
         elif kind == "kept":
             self.kept_tasks |= item.tasks
             for kept in item.keys.keys() & self.records.keys():
@@ -296,51 +287,9 @@ class ReplayIndex:
         records = self.earlier.get(key)
         return max(records[-1].seq if records else 0, self.latest.get(key, 0))
 
-    def undone_by(self, record: IndexedRecord) -> Cleanup | None:
-        """A cleanup that may have undone it: any later one, except in its own fork's siblings."""
-        if not self.cleanups or record.error:
-            return None
-        sharing = self.sharing(record.token)
-        records = sharing if sharing and sharing[0].seq <= record.seq else [record]
-        if records[0].key in self.cleanups:
-            return None
-        return next(filter(None, map(self._cleanup_after, records)), None)
-
-    def sharing(self, token: int) -> Sequence[IndexedRecord]:
-        """The records that took one `once` result, since it was made or a person chose it."""
-        return self._by_token.get(token, ())
-
-    @cached_property
-    def _by_token(self) -> dict[int, list[IndexedRecord]]:
-        found: dict[int, list[IndexedRecord]] = {}
-        for record in self.records.values():
-            if record.effect == "once" and not record.error:
-                if record.intent or record.gate:
-                    found.pop(record.token, None)
-                found.setdefault(record.token, []).append(record)
-        return found
-
-    def _cleanup_after(self, record: IndexedRecord) -> Cleanup | None:
-        path, (at, within) = branch_of(record.key), self._last_cleanups
-        related = [within.get(path), *map(at.get, lineage(path))]
-        intent = self.executions.all.get(record.intent)
-        # An effect that its branch stopped waiting for may have been recorded after its cleanup.
-        began = intent.seq if intent and intent.run is record.run else record.seq
-        later = (x for x in related if x and x.before > began)
-        return next(later, self._undone_elsewhere.get(record.seq))
-
     @cached_property
     def format_1_failures(self) -> Format1Failures:
         return Format1Failures(self.records.values())
-
-    @cached_property
-    def _last_cleanups(self) -> tuple[dict[str, Cleanup], dict[str, Cleanup]]:
-        """By branch: the last cleanup in it, and the last one in it or in a branch inside it."""
-        at, within = {}, dict[str, Cleanup]()
-        for cleanup in sorted(self.cleanups.values(), key=lambda cleanup: cleanup.before):
-            at[branch_of(cleanup.key)] = cleanup
-            within |= dict.fromkeys(lineage(branch_of(cleanup.key)), cleanup)
-        return at, within
 
     def overtake(self, path: str, restored: IndexedRecord | None = None) -> list[int]:
         """Void the unused step records in a branch, and in the branches around and inside it.
@@ -351,18 +300,10 @@ class ReplayIndex:
         """
         if not self.earlier:
             return []
-        overtaken = [] if restored else self.steps.take_related(path)
-        done_again = [restored] if restored else overtaken
-        anywhere = any(record.seq in self._undone_elsewhere for record in done_again)
-        if restored or anywhere:
-            related = [k for k in self.cleanups if anywhere or _are_related(path, branch_of(k))]
-            overtaken += [record for key in related for record in self.earlier.get(key, ())]
         if restored:
-            undone_at = (seq for key in related for seq in self._cleanup_starts[key])
-            first = min((seq for seq in undone_at if seq > restored.seq), default=self.last)
-            later = (record for record in self._after_a_cleanup if record.seq > first)
-            overtaken += [record for record in later if _are_related(path, branch_of(record.key))]
-        return _void(overtaken)
+            return _void(self.cleanups.overtaken_by_restoring(path, restored))
+        related = self.steps.take_related(path)
+        return _void(related + self.cleanups.overtaken_with(related))
 
     def overwrite(self, path: str) -> list[int]:
         """Void the unused step records beside `path`, except in branches that may yet use theirs.
@@ -383,13 +324,6 @@ class ReplayIndex:
         return _void(x for x in self.steps.take_left_behind() if x.used_at < self._overwritten_at)
 
     @cached_property
-    def _after_a_cleanup(self) -> list[IndexedRecord]:
-        """The step records that follow the first cleanup, without the cleanups themselves."""
-        first = min(map(min, self._cleanup_starts.values()))
-        later = (x for x in self.unused() if x.seq > first and x.key not in self.cleanups)
-        return [record for record in later if record.effect in STEP_EFFECTS]
-
-    @cached_property
     def earlier_by_spec(self) -> dict[str, list[IndexedRecord]]:
         """Earlier runs' records, by what their calls asked for."""
         found: dict[str, list[IndexedRecord]] = {}
@@ -408,7 +342,3 @@ def _void(records: Iterable[IndexedRecord]) -> list[int]:
     for record in fresh.values():
         record.void = True
     return sorted(fresh)
-
-
-def _are_related(one: str, other: str) -> bool:
-    return one.startswith(other) or other.startswith(one)
