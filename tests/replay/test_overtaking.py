@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 import pytest
 
@@ -263,10 +264,13 @@ async def test_an_item_that_a_stopped_run_removed_is_written_again(engine, is_li
     assert (run.status, index) == ("completed", {"a", "b"})
 
 
-async def test_an_effect_spares_the_later_maps_of_a_branch_beside_it(engine, log, send):
+@pytest.mark.parametrize("is_first_map_new", [False, True])
+async def test_an_effect_spares_the_later_maps_of_a_branch_beside_it(
+    engine, log, send, is_first_map_new
+):
     news = ["old"]
 
-    @step(effect="read")
+    @step(effect="pure")
     async def slow(name: str) -> None:
         await until(lambda: news[0] in log)
 
@@ -281,7 +285,8 @@ async def test_an_effect_spares_the_later_maps_of_a_branch_beside_it(engine, log
     @workflow
     async def flow(ctx) -> None:
         async def mail():
-            await ctx.map(slow, "ab")
+            if await fetch() == "new" or not is_first_map_new:
+                await ctx.map(slow, "ab")
             await ctx.map(send, "cd")
 
         async def headline():
@@ -322,3 +327,27 @@ async def test_a_cancel_spares_the_items_that_a_refresh_has_not_come_to(engine, 
     news.update(b="same")
     run = await engine.resume(await running, recheck=True)
     assert (run.status, log) == ("completed", ["old", "same", "new"])
+
+
+async def test_gc_does_not_make_an_item_that_returns_look_overwritten(engine, log, send):
+    names = ["a"]
+
+    @step(effect="read")
+    async def listing() -> list[str]:
+        return names
+
+    @step(effect="idempotent")
+    async def show(name: str) -> None:
+        log.append(name)
+
+    @workflow
+    async def flow(ctx) -> None:
+        await ctx.map(lambda name: send(name) if name == "a" else show(name), await listing())
+
+    run = await engine.run(flow())
+    for night in ("ab", "b", "b", "ab"):
+        names[:] = night
+        run = await engine.resume(run, recheck=True)
+        if night == "b":
+            assert (await engine.gc(older_than=time.time() - run.created_at)).runs
+    assert (run.status, log) == ("completed", ["a", "b"])

@@ -331,6 +331,8 @@ class EffectCall(Unrepeatable):
             if not index.has_overwritten:
                 context.before_effects("overwriting", {})
             overtaken += index.overwrite(path)
+            if left := index.left_behind():
+                context.before_effects("left", Marked(left))
         if overtaken:
             context.before_effects("void", Marked(overtaken))
         if self.is_cleanup:

@@ -38,7 +38,7 @@ from onceward.stores.protocol import (
     Write,
 )
 
-_PASSING = ("result", "reused", "timer", "sent", "note")
+_PASSING = ("result", "reused", "timer", "sent", "note", "overwriting")
 """Every other kind of entry stays as long as its line: it dates, voids or proves something."""
 Choice = Callable[[Sequence[RunRow], Sequence[Row]], Awaitable[set[str]]]
 
@@ -193,7 +193,7 @@ def _needed(journal: Sequence[Entry], survivors: set[str], live: bool) -> set[in
     for entry, kind, item in items:
         if kind == "reused" and entry.part in survivors:
             reused.update(item.records)
-        elif kind == "void":
+        elif kind in ("void", "left"):
             void.update(item.records)
     keep: set[int] = set()
     first = 1

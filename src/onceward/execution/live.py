@@ -272,9 +272,8 @@ class LiveExecution(Replayer):
             rechecking = reuses.has_confirmed and all(call.is_recheck for call in self.unstarted)
             if not rechecking or self.committed or self._committing or self._cancel_due:
                 self.flush_reused()
-        may_void = self.index.has_overwritten or self.main.done()
-        if may_void and (left := self.index.void_left_behind()):
-            state.write_before_effects("void", Marked(left))
+        if left := self.index.left_behind():
+            state.write_before_effects("left", Marked(left))
         if self._cancel_due:
             # Results that are on their way come first, as they will on a replay.
             if deliverable := not (self.committed or self._committing):

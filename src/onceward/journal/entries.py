@@ -235,7 +235,10 @@ class Kept(Struct):
 
 
 class Marked(Struct):
-    """Records that an effect overtook ("void"), or timers that failed a branch ("expired")."""
+    """Records that an effect overtook ("void"), or timers that failed a branch ("expired").
+
+    Those that a run passed by ("left") are void for later runs, unless it came to them after all.
+    """
 
     records: list[int]
 
@@ -314,6 +317,7 @@ SHAPES: dict[str, Any] = {
     "reused": Reused,
     "kept": Kept,
     "void": Marked,
+    "left": Marked,
     "expired": Marked,
     "function": StepFunction,
     "cleanup": Cleanup,

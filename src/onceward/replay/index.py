@@ -86,6 +86,8 @@ class ReplayIndex:
         """Whether this run has begun an effect beside earlier runs' records."""
         self._overwritten_at = 0.0
         """When the last run that did so was created."""
+        self._passed_by: list[IndexedRecord] = []
+        """Those that it has left behind, and that wait for its first effect."""
         self.functions: dict[str, StepFunction] = {}
         self.kept_tasks: dict[str, str] = {}
         self.executions = Executions(run.retry_from)
@@ -119,6 +121,7 @@ class ReplayIndex:
 
     async def _load(self, entries: Iterable[Entry]) -> None:
         attempts, reuses, intents = Attempts(), list[_Reuse](), dict[int, IndexedIntent]()
+        left_at: dict[int, float] = {}
         part, begin, age, mine = "", Begin(FORMAT, 0.0, ""), 0, False
         pause_at = time.monotonic() + LOAD_SLICE_SECONDS
         for entry, kind, item in read(entries):
@@ -151,6 +154,8 @@ class ReplayIndex:
             elif kind == "begin":
                 begin, self.own_format = item, item.format if mine else self.own_format
                 self.began_at = min(self.began_at, item.created_at)
+            elif kind == "left" and not mine:
+                left_at |= dict.fromkeys(item.records, begin.created_at)
             elif kind == "cancelled" and mine:
                 self.cancelled_at = age, entry.seq, 0
             else:
@@ -163,6 +168,8 @@ class ReplayIndex:
         self.lost = attempts.lost()
         if reuses:
             await self._rank(reuses)
+        for record in filter(None, map(self.records.get, left_at)):
+            record.void |= record.used_at < left_at[record.seq]
         for intent in intents.values():
             if intent.record is None:
                 self.doubts.setdefault(intent.key, []).append(intent)
@@ -312,16 +319,22 @@ class ReplayIndex:
         or removes that item's work.
         """
         self._overwritten_at, self.has_overwritten = self.run.created_at, True
-        return _void(self.steps.take_beside(path)) + self.void_left_behind()
+        return _void(self.steps.take_beside(path))
 
-    def void_left_behind(self) -> list[int]:
-        """Void the step records that this run has passed by, if an effect followed their last use.
+    def left_behind(self) -> list[int]:
+        """The step records that this run has just passed by, if an effect followed their last use.
 
         That effect may be of an earlier run, which stopped before it knew what it had left behind.
         """
         if not self._overwritten_at:
             return []
-        return _void(x for x in self.steps.take_left_behind() if x.used_at < self._overwritten_at)
+        passed, found = self._passed_by, self.steps.left_behind()
+        if self.has_overwritten:
+            found += passed
+            passed.clear()
+        passed += (x for x in found if x.used_at >= self._overwritten_at)
+        unused = (x for x in found if not (x.taken or x.void))
+        return sorted(x.seq for x in unused if x.used_at < self._overwritten_at)
 
     @cached_property
     def earlier_by_spec(self) -> dict[str, list[IndexedRecord]]:

@@ -17,6 +17,7 @@ class _Node(Struct):
     records: list[IndexedRecord] = []
     children: dict[str, int | None] = {}
     """By path, which of this branch's forks made the child. Format 1 did not store that."""
+    is_left: bool = False
 
 
 class StepTree:
@@ -31,7 +32,7 @@ class StepTree:
         """The branches whose children `take_beside` has been through."""
         self._forks: list[tuple[str, int]] = []
         self._ended: list[tuple[str, bool]] = []
-        """What has begun, and what has ended, since the last `take_left_behind`."""
+        """What has begun, and what has ended, since the last `left_behind`."""
 
     @cached_property
     def _nodes(self) -> dict[str, _Node]:
@@ -79,19 +80,25 @@ class StepTree:
                 beside += self._children(outer).keys() - self._unjoined
         return self._take_inside(beside)
 
-    def take_left_behind(self) -> list[IndexedRecord]:
-        """Those in items that their fork no longer has, and in branches that have ended.
+    def left_behind(self) -> list[IndexedRecord]:
+        """Those in items that a fork no longer has, and in ended branches. Each is given once.
 
         A failed branch keeps its own, for a retry. The items that it never forked may have moved.
         """
         left: list[str] = []
         for path, number in self._forks:
             children = self._children(path)
-            left += (x for x in children.keys() - self._forked if children[x] == number)
+            left += (x for x in children.keys() - self._forked if children[x] in (number, None))
         for path, has_failed in self._ended:
             left += self._children(path).keys() - self._forked if has_failed else [path]
         self._forks, self._ended = [], []
-        return self._take_inside(left)
+        found: list[IndexedRecord] = []
+        for path in left:  # It grows.
+            if (node := self._nodes.get(path)) and not node.is_left:
+                node.is_left = True
+                found += node.records
+                left += node.children
+        return found
 
     def _children(self, path: str) -> dict[str, int | None]:
         return self._nodes[path].children if path in self._nodes else {}
