@@ -336,44 +336,25 @@ async def finished(engine, run):
     return await engine.recover(run, approve=run.gates)
 
 
-@pytest.mark.parametrize("waits", [False, True])
-async def test_a_prompt_that_takes_its_own_turn_after_a_forced_cancel_is_only_quoted(engine, waits):
-    async with engine(Clerk("approval")) as engine:
-        holder, steerer = await heard_by_a_parked_task(engine)
-        await engine.cancel(holder, force=True)
-        if not waits:
-            await engine.recover(steerer)
-        for _ in range(2):
-            assert (await finished(engine, holder)).output == "re: two"
-        assert (await engine.get(steerer)).output == "re: two"
-        late = ["one", "{}", "signed", TAKE_UP + "two", "{}", "signed", "re: two"]
-        assert await texts(engine) == ["two", "re: two", *late]
+@pytest.mark.parametrize("order", ["holder", "steerer", "holder steerer", "steerer holder"])
+@pytest.mark.parametrize("is_heard", [False, True])
+async def test_a_forced_cancel_leaves_what_a_plain_one_does(engine, order, is_heard):
+    async def outcome(force):
+        async with engine(Clerk("approval")) as opened:
+            own = opened.scoped(f"forced-{force}")
+            if is_heard:
+                holder, steerer = await heard_by_a_parked_task(own)
+            else:
+                holder, steerer = await own.run(say("one")), await own.run(say("two", "steer"))
+            await own.cancel(holder, force=force)
+            seen = [(await own.recover(steerer)).status, await texts(own)]
+            for name in order.split():
+                run = await finished(own, holder if name == "holder" else steerer)
+                seen += run.output, await texts(own)
+            return seen
 
-
-async def test_a_prompt_that_joined_a_second_task_after_a_forced_cancel_is_only_quoted(engine):
-    async with engine(Clerk("approval")) as engine:
-        holder, other = await engine.run(say("one")), await engine.run(say("other"))
-        steerer = await engine.run(say("two", "steer"))
-        await engine.recover(holder, approve=holder.gates)
-        await engine.cancel(holder, force=True)
-        await engine.recover(other)
-        assert (await engine.recover(steerer)).output == "re: other\ntwo"
-        before = await texts(engine)
-        await finished(engine, holder)
-        late = ["one", "{}", "signed", TAKE_UP + "two", "{}", "signed", "re: two"]
-        assert await texts(engine) == [*before, *late]
-
-
-async def test_a_prompt_whose_own_turn_was_also_given_up_is_added_once(engine):
-    async with engine(model := Clerk("approval")) as engine:
-        holder, steerer = await heard_by_a_parked_task(engine)
-        await engine.cancel(holder, force=True)
-        model.trouble = "approval"
-        await engine.recover(steerer)
-        await engine.cancel(steerer, force=True)
-        assert [(await finished(engine, x)).output for x in (holder, steerer)] == ["re: two"] * 2
-        end = ["{}", "signed", "re: two"]
-        assert await texts(engine) == [*FIRST_TURN, *end, TAKE_UP + "two", *end]
+    forced = await outcome(force=True)
+    assert forced[1][:2] == ["one", "{}"] and forced == await outcome(force=False)
 
 
 async def test_a_prompt_that_an_edit_takes_out_of_its_task_gets_its_own_turn(engine):

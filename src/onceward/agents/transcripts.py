@@ -86,32 +86,56 @@ class Transcripts:
         """The conversation of a task that has ended, with what became of its last calls."""
         self.feed(await store.load(scope, line, self.last))
         if (history := self.of(task)) and (calls := _open_calls(history.messages)):
-            gates, asked_at = Gates(), self._tasks[task][1][-1].at
-            for row in await store.find(scope, Query(GATE, parent=line)):
-                gates.learn(row)
-            # An approval was still open when the task ended, and no such tool has started since.
-            held_up = {
-                gate.tool
-                for gate, _ in gates.known.values()
-                if gate.kind == "approval" and not gate.decision and gate.opened_at >= asked_at
-                if self._intents.get(gate.tool, 0) < asked_at
-            }
-            if held_up:
-                told = {call.id: NOT_RUN if call.name in held_up else UNANSWERED for call in calls}
-                results = {id: ToolResult(id, text, True) for id, text in told.items()}
-                results |= {result.call_id: result for result in self._finished(task, calls)}
-                history.messages.append(Message("user", tuple(results.values())))
+            results = await self._last_results(store, scope, line, task, calls)
+            # For a call with no result, a later task would only be told that it may have run.
+            if any(result.text == NOT_RUN for result in results):
+                history.messages.append(Message("user", tuple(results)))
         return history
+
+    async def cut_off(self, store: Store, scope: str, line: str, task: str, prompt: str) -> History:
+        """The conversation of a task that was ended before it could add that to its session."""
+        self.feed(await store.load(scope, line, self.last))
+        history = self.of(task) or History()
+        messages = history.messages
+        parts: list[Part] = [Text(prompt)] if prompt and not messages else []
+        if calls := _open_calls(messages):
+            parts += await self._last_results(store, scope, line, task, calls)
+        if parts := parts + self._steering(task):
+            messages.append(Message("user", tuple(parts)))
+        return history
+
+    async def _last_results(
+        self, store: Store, scope: str, line: str, task: str, calls: list[ToolCall]
+    ) -> list[ToolResult]:
+        """For each of an ended task's last calls: its result, or whether it may have run."""
+        gates, asked_at = Gates(), self._tasks[task][1][-1].at
+        for row in await store.find(scope, Query(GATE, parent=line)):
+            gates.learn(row)
+        # An approval was still open when the task ended, and no such tool has started since.
+        held_up = {
+            gate.tool
+            for gate, _ in gates.known.values()
+            if gate.kind == "approval" and not gate.decision and gate.opened_at >= asked_at
+            if self._intents.get(gate.tool, 0) < asked_at
+        }
+        told = {call.id: NOT_RUN if call.name in held_up else UNANSWERED for call in calls}
+        results = {id: ToolResult(id, text, True) for id, text in told.items()}
+        results |= {result.call_id: result for result in self._finished(task, calls)}
+        return [*results.values()]
 
     def under_way(self, task: str, prompt: str) -> list[Message]:
         """All that a task has said and been told so far."""
         history = self.of(task)
         messages = (history and history.messages) or [Message("user", (Text(prompt),))]
-        parts: list[Part] = [*self._finished(task, _open_calls(messages))]
-        for record in self._since_reply.get(task, ()):
-            if record.kind == "steer" and record.value:
-                parts += msgspec.convert(record.value.get("parts", []), list[Part])
-        return [*messages, Message("user", tuple(parts))]
+        parts = *self._finished(task, _open_calls(messages)), *self._steering(task)
+        return [*messages, Message("user", parts)]
+
+    def _steering(self, task: str) -> list[Part]:
+        """The prompts that have joined it since its last reply."""
+        records = (x for x in self._since_reply.get(task, ()) if x.kind == "steer" and x.value)
+        return msgspec.convert(
+            [part for x in records for part in x.value.get("parts", [])], list[Part]
+        )
 
     def _finished(self, task: str, calls: list[ToolCall]) -> list[ToolResult]:
         """The results of those of a task's last calls that have one."""

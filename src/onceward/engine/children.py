@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from onceward.agents.named.members import Members
-from onceward.agents.sessions.rows import unlock_all
+from onceward.agents.sessions.endings import unlock_all
 from onceward.agents.waiting import ChildRuns
 from onceward.engine import cancelling
 from onceward.engine.feeds import is_settled

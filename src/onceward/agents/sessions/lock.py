@@ -76,8 +76,8 @@ class Steering(Struct, frozen=True, omit_defaults=True):
     parts: list[Part] = []
     guests: list[int] = []
     """Which of the same run's tasks they come from. The rest come from other lines."""
-    prompts: dict[str, tuple[int, int]] = {}
-    """By id, where those from other lines start and end in `parts`."""
+    prompts: list[str] = []
+    """The ids of those from other lines."""
 
 
 class _Guest(NamedTuple):
@@ -112,16 +112,15 @@ class SessionLock:
         self, id: str, cache: SessionCache, prompt: Sequence[Part], on_busy: OnBusy
     ) -> None:
         self.id, self.cache = sessions.check_id(id), cache
-        self.on_busy, self.asked = on_busy, prompt
-        self.prompt = prompt
+        self.on_busy, self.prompt = on_busy, prompt
         """What the task opens with. A reminder replaces a prompt that the session already has."""
         self.prompt_id = _prompt_id(self.id, prompt) if on_busy == "steer" else ""
         self.was_queued = self.prompt_id in cache.queued_before
         """Whether an earlier run of the line put its steering prompt in the queue."""
         self.joined: Outcome | None = None
         """How the task that its prompt joined has ended."""
-        self.heard: dict[str, Sequence[Part]] = {}
-        """The other lines' prompts that have joined it, by id."""
+        self.heard: list[str] = []
+        """The ids of the other lines' prompts that have joined it."""
         self.head: Head | None = None
         self.interrupter = Interrupter(self.id)
         self._has_turn = self._held = False
@@ -166,9 +165,8 @@ class SessionLock:
             return
         self.interrupter.close()
         here().execution.held_bytes.pop(self.id, None)
-        addition = replace(addition, heard=self.heard, prompt_id=self.prompt_id)
         try:
-            if head := await self._add(addition):
+            if head := await self._add(replace(addition, heard=self.heard)):
                 self.cache.reached[self.id] = head.position
         finally:
             del self.cache.under_way[self.id]
@@ -234,19 +232,16 @@ class SessionLock:
         """The prompts that wait to join the task. They are taken if the call is recorded."""
         (row, tickets), guests = await self._steering(context), self._unheard()
         parts = [part for number in guests for part in self._guests[number].prompt]
-        prompts = {}
         for ticket in tickets:
             stored = await context.read(histories.segment, row.stream, ticket.prompt)
-            prompt = stored.said.messages[0].parts
-            prompts[ticket.prompt_id] = len(parts), len(parts) + len(prompt)
-            parts += prompt
+            parts += stored.said.messages[0].parts
             ticket.joined = True
         context.writes = row.put() if tickets else []
-        return Steering(parts, guests, prompts)
+        return Steering(parts, guests, [ticket.prompt_id for ticket in tickets])
 
     def hear(self, steering: Steering) -> None:
         self._heard.update(steering.guests)
-        self.heard |= {id: steering.parts[a:b] for id, (a, b) in steering.prompts.items()}
+        self.heard += steering.prompts
 
 
 class SessionCall(Call):
@@ -349,8 +344,7 @@ class Add(SessionCall):
         context.protected = True
         base = await lock.base(context, row.head, lock.head.position)
         if base != lock.head:
-            since = await context.read(histories.chain, base, lock.head.position + 1)
-            addition = retries.without_repeats(addition, lock.asked, run.line, since)
+            addition = await context.read(retries.without_repeats, addition, lock.head, base)
             addition = addition.after_others(base.size)
         await context.read(sessions.read_front, row, run.line, spare=2)
         context.writes = [row.append(base, addition, run), *row.leave(run.line)]

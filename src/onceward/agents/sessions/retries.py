@@ -1,8 +1,7 @@
 """Trying a steered task again, without adding its steering prompts to the session again.
 
-A prompt that joins a task stays in the session when that task stops early. After a forced cancel
-the task adds nothing, so the prompt waits for a turn again. Both the line that sent it and the line
-whose task it joined may then be resumed, in either order.
+A prompt that joins a task stays in the session however that task ends. Both the line that sent it
+and the line whose task it joined may then be resumed, in either order.
 """
 
 from __future__ import annotations
@@ -13,7 +12,7 @@ from msgspec.structs import replace
 
 from onceward.agents.messages import Size, append, show, weigh
 from onceward.agents.sessions import histories
-from onceward.agents.sessions.rows import Addition, Head, Outcome, Segment, SessionRow
+from onceward.agents.sessions.rows import Addition, Head, Outcome, SessionRow
 from onceward.agents.sessions.tickets import Span
 from onceward.agents.transcripts import History
 from onceward.models.protocol import Message, Part, Text, ToolCall, ToolResult
@@ -42,38 +41,19 @@ def reminder(prompt: Sequence[Part], shown: Sequence[Message]) -> list[Part]:
         return [Text(TAKE_UP + texts), *(part for part in prompt if not isinstance(part, Text))]
     if asked[-1] is shown[-1]:
         return []
-    return [_quote(prompt)]
-
-
-def _quote(prompt: Sequence[Part]) -> Text:
     text = "\n".join(map(show, prompt))
-    return Text(TAKE_UP + text[:MAX_QUOTED] + "…" * (len(text) > MAX_QUOTED))
+    return [Text(TAKE_UP + text[:MAX_QUOTED] + "…" * (len(text) > MAX_QUOTED))]
 
 
-def _quoting(addition: Addition, prompts: list[Sequence[Part]]) -> Addition:
-    """With a note in place of each prompt. Parts go by identity, since two may say the same."""
-    notes = {id(part): [] if at else [_quote(x)] for x in prompts for at, part in enumerate(x)}
-
-    def quoted(message: Message) -> Message:
-        parts = (new for part in message.parts for new in notes.get(id(part), [part]))
-        return replace(message, parts=tuple(parts))
-
-    said = replace(addition.said, messages=[*map(quoted, addition.said.messages)])
-    return replace(addition, said=said, whole=[*map(quoted, addition.whole)])
-
-
-def without_repeats(
-    addition: Addition, prompt: Sequence[Part], line: str, since: list[tuple[Head, Segment]]
+async def without_repeats(
+    store: Store, scope: str, addition: Addition, seen: Head, base: Head
 ) -> Addition:
-    """What the task of `prompt` adds, when the segments `since` were written after it began."""
-    prompts = addition.heard | ({addition.prompt_id: prompt} if addition.prompt_id else {})
-    first_in = {id: head.line for head, x in reversed(since) for id in (*x.heard, x.prompt_id)}
-    addition = _quoting(
-        addition, [x for id, x in prompts.items() if first_in.get(id, line) != line]
-    )
-    attempts = (x for head, x in since if head.line == line and addition.heard.keys() & x.heard)
-    earlier = next((x.whole or x.said.messages for x in attempts), [])
-    new = addition.whole or addition.said.messages
+    """What a task that began at `seen` adds after `base`, when others have written since."""
+    new, earlier = addition.whole or addition.said.messages, list[Message]()
+    if addition.heard:
+        chain = await histories.chain(store, scope, base, seen.position + 1)
+        attempts = (x for _, x in chain if not set(x.heard).isdisjoint(addition.heard))
+        earlier = next((x.whole or x.said.messages for x in attempts), [])
     # A task with no prompt of its own also needs the note, since it follows other turns now.
     if not earlier and new[0].parts:
         return addition

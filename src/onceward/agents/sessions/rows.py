@@ -16,8 +16,7 @@ from typing import get_args
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from onceward.agents.mail import collected
-from onceward.agents.messages import Size, show, weigh
+from onceward.agents.messages import Size, show
 from onceward.agents.sessions.tickets import OnBusy, Span, Stage, StoredTickets, Ticket
 from onceward.agents.transcripts import History
 from onceward.errors import OncewardError, clamp
@@ -25,14 +24,13 @@ from onceward.journal.entries import split
 from onceward.journal.rows import RowData, check_key, pack, unpack
 from onceward.journal.runs import RunRow, newest_run
 from onceward.jsontext import dumps
-from onceward.models.protocol import Citation, Message, Part, Text
+from onceward.models.protocol import Citation, Message, Part
 from onceward.records import ENDED, Failure, Usage
-from onceward.stores.protocol import Append, Put, Query, Row, Store, Wake, Write
+from onceward.stores.protocol import Append, Put, Row, Store, Wake, Write
 from onceward.tags import check_carries
 from onceward.values.keys import digest, new_id
 
 SESSION = "session"
-INTERRUPTED = "[The task that took the above was cut off. It may have done some of it.]"
 CANCELLED = Failure("session.interrupted", "The task that it joined was cancelled.")
 MAX_SHOWN_PROMPT = 16_000
 
@@ -88,8 +86,6 @@ class Segment(Struct, omit_defaults=True):
     outcome: Outcome | None = None
     heard: list[str] = []
     """The ids of the other lines' prompts in it. If it has any, the next segment is its outcome."""
-    prompt_id: str = ""
-    """Of its task's own prompt, if that one steers."""
 
 
 class Addition(Struct, frozen=True):
@@ -105,10 +101,8 @@ class Addition(Struct, frozen=True):
     """Whether it starts with a summary, and so needs nothing before it."""
     refused: bool = False
     outcome: Outcome | None = None
-    heard: dict[str, Sequence[Part]] = {}
-    """The other lines' prompts that joined it, by id."""
-    prompt_id: str = ""
-    """Of its own prompt, if that one steers."""
+    heard: list[str] = []
+    """The ids of the other lines' prompts that joined it."""
 
     def after_others(self, size: Size) -> Addition:
         """The same, after turns of `size` that its task never saw."""
@@ -230,8 +224,7 @@ class SessionRow(RowData):
         heard = addition.heard
         # An edit may have taken a prompt out of the task. That one waits for a turn again.
         joined = [ticket for ticket in self.queue if ticket.joined and ticket.prompt_id in heard]
-        added = Segment(base, addition.said, addition.whole, None, [*heard], addition.prompt_id)
-        write, span = self.store(added)
+        write, span = self.store(Segment(base, addition.said, addition.whole, heard=heard))
         if heard:
             # Each of them reads the outcome, so it is kept apart from all their prompts.
             answer, ended = self.store(Segment(outcome=addition.outcome))
@@ -340,28 +333,3 @@ async def waiting_to(
     await session.read_queue(store, scope, action)
     tickets = (x for x in session.queue if x.stage == action)
     return [x for x in tickets if await _is_alive(store, scope, x.line)]
-
-
-async def unlock_all(store: Store, scope: str, run: RunRow, mailbox: str) -> Sequence[Write]:
-    """The writes that free an ending run's sessions and wake the lines that wait for them.
-
-    `mailbox` is the session whose mail the run took, if it is a background agent's task.
-    """
-    if run.status == "completed" and not run.resumed_from:
-        return []  # each of its tasks freed its own
-    rows = await store.find(scope, Query(SESSION, state=run.line))
-    held = {row.key: unpack(row, SessionRow) for row in rows}
-    writes: list[Write] = []
-    if mailbox and not run.resumed_from:
-        session = held.get(mailbox) or await fetch(store, scope, mailbox)
-        # A task that is ended from outside, as when it kills its workers, cannot add its own turns.
-        unsaid = session.head.line != run.line and session.holder in ("", run.line)
-        if unsaid and (mail := await collected(store, scope, run.line)):
-            said = History([Message("user", (*mail, Text(INTERRUPTED)))])
-            size = session.head.size + Size(0, weigh(mail))
-            writes.append(session.append(session.head, Addition(said, size), run))
-            held[mailbox] = session
-    for session in held.values():
-        await read_front(store, scope, session, run.line, spare=2)
-        writes += session.leave(run.line)
-    return writes
