@@ -87,7 +87,7 @@ LIBRARIES = {
     "a proxy": ("types.MappingProxyType(dict(rate=loaded()['rate']))", RATE),
     "a proxy of a section": ("types.MappingProxyType(parsed()['shop'])", RATE),
     "a list": ("collections.UserList([loaded()['rate']])", "C[0]"),
-    "headers": ("httpx.Headers(dict(rate=loaded()['rate']))", RATE),
+    "a parser with the environment": ("parsed(lambda: Parser(os.environ))", "C['shop']['rate']"),
     "a secret in a chain": (
         "collections.ChainMap(types.MappingProxyType(dict(a=secret())))",
         "C['a'].get_secret_value()",
@@ -97,11 +97,29 @@ LIBRARIES = {
 COUNTERS = {
     "a key": ("loaded()", RATE, COUNT),
     "a nested key": ("dict(a=loaded())", "C['a']['rate']", "C['a']['calls'] += 1"),
-    "a table": ("dict(loaded(), a=[loaded()['rate']] * 5000)", "C['a'][C['calls']]", COUNT),
+    "an update": ("loaded()", RATE, "C.update(calls=C['calls'] + 1)"),
+    "a computed key": ("loaded()", RATE, "C[f'seen {time.time()}'] = 1"),
+    "a list with a local name": (
+        "dict(loaded(), log=[0] * loaded()['calls'])",
+        RATE,
+        COUNT + "; log = C['log']; log.append(1)",
+    ),
+    "a large cache": (
+        "dict(a=dict.fromkeys(map(str, range(1997 + loaded()['calls']))), b=loaded())",
+        "C['b']['rate']",
+        "C['b']['calls'] += 1",
+    ),
+    "a parser's key": ("parsed()", "C['shop']['rate']", "C['shop']['last'] = 'a'"),
+    "a parser that steps set": (
+        "parsed(); C.set('shop', 'calls', str(loaded()['calls']))",
+        "C['shop']['rate']",
+        "C.set('shop', 'calls', '0')",
+    ),
+    "a chain's key": ("collections.ChainMap({}, loaded())", RATE, COUNT),
+    "a long number": ("dict(loaded(), a=10**5000)", RATE, COUNT),
     "a log": ("loaded()", RATE, "C.setdefault('log', []).append(1)"),
     "a cache": ("dict(loaded(), seen=loaded())", RATE, "C['seen'][time.time()] = 1"),
     "a start": ("dict(loaded(), started=time.time())", RATE, COUNT),
-    "a local namesake": ("loaded()", RATE, COUNT + "; out = {}; out['rate'] = 1"),
     "an attribute": ("Config(**loaded())", "C.rate", "C.calls += 1"),
     "a namespace": ("argparse.Namespace(**loaded())", "C.rate", "C.calls += 1"),
     "a model": ("Settings(**loaded())", "C.rate", "C.calls += 1"),
@@ -164,14 +182,9 @@ async def test_a_setting_from_another_module_counts(name, start, engine):
 
 
 STORES = {
-    "a key that is computed": ("loaded()", "str(C['calls'])", "C['CALLS'.lower()] += 1"),
-    "a parser that steps set": (
-        "parsed(); C.set('shop', 'calls', str(loaded()['calls']))",
-        "C['shop']['rate']",
-        "C.set('shop', 'calls', '0')",
-    ),
+    "a key under a local name": ("loaded()", "str(C['calls'])", "C[0] = 0; c = C; c['calls'] += 1"),
+    "headers": ("httpx.Headers({'a': 'b'})", "C['a']"),
     "a shelf": ("shelve.Shelf({b'a' * loaded()['calls']: b''})", "str(len(C))"),
-    "a mapping with a client": ("collections.UserDict(loaded(), a=iter(''))", RATE),
     "a registry": ("weakref.WeakSet([Parser, Config][1 : loaded()['calls']])", "str(len(C))"),
     "the environment": ("types.MappingProxyType(os.environ)", "C.get('rate', '1')"),
 }

@@ -27,6 +27,7 @@ from onceward.values.keys import ATOMS, digest, new_id
 from onceward.values.objects import (
     attributes_of,
     closure_of,
+    data_in,
     defaults_of,
     hash_of_table,
     is_collection,
@@ -37,9 +38,9 @@ from onceward.values.objects import (
     is_simple,
     is_table,
 )
-from onceward.values.settings import WITHOUT_SOURCE, Part, Setting, State, is_changed, parts_of
+from onceward.values.settings import WITHOUT_SOURCE, Setting, State, is_changed, keyed_settings
 from onceward.values.signatures import Dependency
-from onceward.values.sources import MUTATORS, is_users_file, is_users_module, key_names, package_of
+from onceward.values.sources import MUTATORS, is_users_file, is_users_module, package_of
 
 MAX_DEPTH = 12
 MAX_OBJECTS = 500
@@ -123,9 +124,8 @@ class Contents:
             return self._opaque(value)
         self._open.add(id(value))
         try:
-            if (
-                is_long or issubclass(kind, _CONTAINERS) or is_table(value)
-            ) and not self._arguments:
+            is_data = issubclass(kind, _CONTAINERS) or is_table(value) or is_collection(value)
+            if (is_long or is_data) and not self._arguments:
                 return self.at_first_sight(value)
             return [kind.__name__, self._inside(value)]
         finally:
@@ -147,6 +147,8 @@ class Contents:
         if issubclass(kind, bytes | bytearray | str):
             data = value.encode("utf-8", "surrogatepass") if isinstance(value, str) else value
             return sha256(data).hexdigest()
+        if is_collection(value) and not self._arguments:
+            return self._inside(data_in(value))
         if kind is MappingProxyType and not isinstance(inner := gc.get_referents(value)[0], dict):
             return self.of(inner)  # Asking it for its items could run any code.
         if issubclass(kind, dict | MappingProxyType):
@@ -179,8 +181,6 @@ class Contents:
             return self.of(self._look(attributes_of, value)["__wrapped__"])
         users = is_users_module(sys.modules.get(kind.__module__), self._home)
         record = is_record(kind)
-        if not (record or self._arguments) and (found := self._collection(value, users)):
-            return found
         self._objects += not (self._arguments or is_frozen(kind))
         visible = users or record or package_of(kind) in _RECORD_PACKAGES
         if not visible or self._objects > MAX_OBJECTS:
@@ -209,20 +209,6 @@ class Contents:
                     seen |= {name: _ANY} if name in seen else {}
                 described[name] = self._named(f".{name}", item, value, changed)
         return described
-
-    def _collection(self, value: Any, is_users: bool) -> str:
-        """The hash of a library's collection as it was first seen, if it is plain data."""
-        kind: Any = type(value)
-        if not is_collection(value):
-            return ""
-        if is_users:  # Its own methods may keep a counter or a cache in it.
-            changed, _, is_mixed = class_facts(kind, self._home)
-            own = [*key_names("self", (), "["), *(f".{name}" for name in attributes_of(value))]
-            if not (is_mixed and changed.isdisjoint(own)):
-                return ""
-            self.code.append(kind)
-        self.mutable = True
-        return _first_parts(value, "", value, self._home)[0][1].hash
 
     def _users_attributes(self, kind: Any, found: dict[str, Any], record: bool) -> dict[str, Any]:
         """Leave out what a base class from a library keeps, since that is opaque."""
@@ -297,7 +283,7 @@ class Contents:
 
     def _named(self, name: str, value: Any, holder: Any, changed: set[str]) -> Any:
         if is_changed(name, value, changed):
-            self.settings += key_settings(holder, [name], value, self._home)
+            self.settings += key_settings(holder, name, value)
             return self._variable(name, holder)
         if not self._apart:
             return self.of(value)
@@ -366,7 +352,7 @@ class _Sight:
         self.contents: Contents | None = None
         self.attributes: dict[str, State] = {}
         """For each attribute that is a variable, the state of its first value."""
-        self.parts: dict[str, list[Part]] = {}
+        self.keyed: dict[str, list[Setting]] = {}
         """The same, key by key."""
 
 
@@ -411,22 +397,12 @@ def first_setting(holder: Any, name: str, value: Any, home: str) -> list[Setting
     return [Setting(f"{name} of {kind.__name__}", state.hash, names, name)]
 
 
-def _first_parts(holder: Any, name: str, value: Any, home: str) -> list[Part]:
-    first = _first_sight(holder, None).parts
+def key_settings(holder: Any, name: str, value: Any) -> list[Setting]:
+    """For a variable that is a dict: what this process first saw under its keys."""
+    first = _first_sight(holder, None).keyed
     if name not in first:
-        first[name] = [*parts_of(value, home)]
+        first[name] = keyed_settings(name.lstrip("."), value)
     return first[name]
-
-
-def key_settings(holder: Any, names: list[str], value: Any, home: str) -> list[Setting]:
-    """For a variable that code knows by these `names`: what it first held under each key."""
-    settings, label = [], names[0].lstrip(".")
-    for keys, state in _first_parts(holder, label, value, home):
-        above = [x for name in names for x in key_names(name, keys, "=")]
-        below = [key_names(name, keys, "[")[-1] for name in names]
-        changes, read = frozenset([*above, *below, *state.attributes]), "".join(keys[-1:])
-        settings.append(Setting(f"what {label} holds", digest(keys, state.hash), changes, read))
-    return settings
 
 
 def token_of(value: Any) -> str:

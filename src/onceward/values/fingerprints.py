@@ -211,7 +211,7 @@ class Fingerprint(NamedGlobals):
                 if name in assigned and type(member) in SIMPLE:
                     self.settings += first_setting(cls, name, member, self._home)
                 elif is_loaded:
-                    self.settings += key_settings(cls, [f".{name}"], member, self._home)
+                    self.settings += key_settings(cls, name, member)
             elif name in assigned or name in members or (not node and name[0] != "_"):
                 self._bindings += [] if name in members else [(vars(cls), name, member)]
                 if not self._by_value(label, member) and is_loaded:

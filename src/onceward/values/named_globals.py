@@ -81,7 +81,7 @@ class NamedGlobals:
             if type(value) in SIMPLE:
                 self.settings += first_setting(names, name, value, self._home)
             elif is_computed(self._source(names).statements.get(name, [])):
-                self.settings += key_settings(names, [name, f".{name}"], value, self._home)
+                self.settings += key_settings(names, name, value)
             return
         if value is not MISSING or "__file__" not in names:  # A later cell may define the name.
             self._bindings.append((names, name, value))
@@ -108,8 +108,7 @@ class NamedGlobals:
             self._constant(name, Contents(self._home).of(value))
         elif any(is_computed(source.statements.get(key, [])) for source, key in sources):
             if any(is_changed(key, value, source.changed_names) for source, key in sources):
-                aliases = [x for _, key in sources for x in (key, f".{key}")]
-                self.settings += key_settings(value, aliases, value, self._home)
+                self.settings += key_settings(value, name, value)
             else:
                 self._as_loaded(name, value, names)
 
@@ -122,7 +121,7 @@ class NamedGlobals:
             self._constant(name, described)
             self._attributes_in(name, contents)
         elif not contents.opaque and all(x.startswith(".") for x in contents.variables):
-            self.settings += contents.settings + key_settings(value, [name], value, self._home)
+            self.settings += contents.settings + key_settings(value, name, value)
             for path, data in contents.held:
                 attributes = path.split(".")
                 changes = frozenset(f".{x}" for x in attributes)

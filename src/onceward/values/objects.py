@@ -8,8 +8,9 @@ import functools
 import logging
 import os
 import re
-from collections import deque
-from collections.abc import Hashable, Mapping, Sequence, Set
+import sys
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Hashable
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, cast
 
@@ -105,10 +106,28 @@ def is_record(kind: type) -> bool:
 
 
 def is_collection(value: Any) -> bool:
-    """A mapping, sequence or set that keeps its items in attributes, as a `ChainMap` does."""
-    kind = type(value)
-    is_written = not issubclass(kind, BUILT_IN) and issubclass(kind, Mapping | Sequence | Set)
-    return is_written and value is not os.environ and bool(attributes_of(value))
+    """A settings file's parser, or a wrapper from `collections`.
+
+    Another library's collection may be a store, or keep caches that differ in each process.
+    """
+    kind, ini = type(value), sys.modules.get("configparser")
+    is_ini = ini and issubclass(kind, ini.RawConfigParser | ini.SectionProxy)
+    return bool(is_ini) or kind in (UserDict, UserList, ChainMap)
+
+
+def data_in(collection: Any) -> Any:
+    """What one of those holds, without the environment."""
+    if isinstance(collection, UserDict | UserList):
+        return collection.data
+    if isinstance(collection, ChainMap):
+        return {f"{n}": x for n, x in enumerate(collection.maps) if x is not os.environ}
+    from configparser import RawConfigParser, SectionProxy
+
+    if isinstance(collection, SectionProxy):
+        return {collection.name: collection.parser}  # A value may refer to other sections.
+    environment = {(name.lower(), text) for name, text in os.environ.items()}
+    sections = {name: RawConfigParser.items(collection, name, raw=True) for name in collection}
+    return {name: dict(sorted({*items} - environment)) for name, items in sections.items()}
 
 
 def is_scalar(kind: type) -> bool:

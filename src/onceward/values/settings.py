@@ -5,19 +5,17 @@ A program may set `translator.language` before it starts a run, or edit a dict i
 
 from __future__ import annotations
 
-import gc
-import os
 import sys
-from collections.abc import Iterable, Iterator
-from functools import partial
-from types import FunctionType, MappingProxyType, MethodType, SimpleNamespace
+from collections.abc import Iterable
+from heapq import heappop, heappush
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from onceward.values.function_facts import FunctionFacts
 from onceward.values.keys import ATOMS, digest
 from onceward.values.objects import (
     BUILT_IN,
-    MAX_CELLS,
+    data_in,
     data_of,
     hash_of_table,
     is_collection,
@@ -25,12 +23,10 @@ from onceward.values.objects import (
     is_simple,
     is_table,
 )
-from onceward.values.sources import is_users_module, key_names, package_of
+from onceward.values.sources import is_users_module, key_name
 
 MAX_ITEMS, MAX_DEPTH = 2_000, 12
 """Larger data that some function changes is a store of its own, and no setting."""
-MAX_KEYS, MAX_KEY_DEPTH = 200, 3
-"""A larger or deeper dict is not taken apart by its keys."""
 WITHOUT_SOURCE = "<no source>"
 """Stands among the changed names for whatever a function with no source may change."""
 
@@ -47,15 +43,15 @@ class Setting(NamedTuple):
 class State:
     """The data in a value as it is now."""
 
-    def __init__(self, value: Any, home: str, room: int = MAX_ITEMS) -> None:
-        self._home, self._room = home, room
+    def __init__(self, value: Any, home: str) -> None:
+        self._home, self._room = home, MAX_ITEMS
         self.attributes: set[str] = set()
         """Those of the objects in it, each with a dot before it."""
         self.classes: set[type] = set()
         try:
             # Interned, since what a step holds is checked by identity.
             self.hash = sys.intern(digest(self._of(value, 0)))
-        except (OverflowError, RuntimeError):  # It is too large, or another thread is changing it.
+        except (OverflowError, ValueError, RuntimeError):  # It is too large, or being changed.
             self.hash = ""
 
     def _of(self, value: Any, depth: int) -> Any:
@@ -92,50 +88,35 @@ class State:
             raise OverflowError
 
 
-class CollectionState(State):
-    """The data in a library's collection, read from its attributes so that none of its code runs.
+def keyed_settings(label: str, value: Any) -> list[Setting]:
+    """The numbers and texts under a dict's keys, in at most `MAX_ITEMS` items.
 
-    The hash is empty for a store: one that can be closed, drops items, or holds more than data.
+    Each counts like an attribute. Lists do not, since code often changes one through a local name.
     """
+    settings, room = list[Setting](), MAX_ITEMS
+    tables: list[tuple[int, tuple[str, ...], dict[Any, Any]]] = []
 
-    def __init__(self, value: Any, home: str) -> None:
-        self._packages = {*map(package_of, type(value).__mro__)} - {"builtins"}
-        self._seen = {id(os.environ)}
-        super().__init__(value, home, MAX_CELLS)
+    def add(keys: tuple[str, ...], item: Any) -> None:
+        item = data_in(item) if is_collection(item) else item
+        if issubclass(type(item), dict):
+            heappush(tables, (dict.__len__(item), keys, item))
+        elif keys and is_simple(item):
+            names, hash = frozenset(map(key_name, keys)), digest(keys, State(item, "").hash)
+            settings.append(Setting(f"what {label} holds", hash, names, keys[-1]))
 
-    def _of(self, value: Any, depth: int) -> Any:
-        kind = type(value)
-        if kind is MappingProxyType:
-            return self._of(gc.get_referents(value), depth)
-        if is_simple(value) or issubclass(kind, BUILT_IN) or hasattr(kind, "get_secret_value"):
-            return super()._of(value, depth)
-        if id(value) in self._seen or issubclass(kind, type | FunctionType | MethodType | partial):
-            return None
-        is_data = is_collection(value) or is_record(kind) or kind is SimpleNamespace
-        is_store = hasattr(kind, "close") or hasattr(kind, "maxsize") or "weak" in package_of(kind)
-        if is_store or not (is_data or package_of(kind) in self._packages):
-            raise OverflowError
-        self._seen.add(id(value))
-        return super()._of(dict(sorted(data_of(value).items())), depth)
-
-
-Part = tuple[tuple[str, ...], State]
-
-
-def parts_of(value: Any, home: str, *keys: str) -> Iterator[Part]:
-    """What a dict holds under each text key, with the keys that lead there."""
-    if is_collection(value):
-        yield keys, CollectionState(value, home)
-    elif keys:
-        yield keys, State(value, home, MAX_CELLS)
-    if isinstance(value, dict) and len(value) <= MAX_KEYS and len(keys) < MAX_KEY_DEPTH:
-        for key, item in sorted(x for x in [*dict.items(value)] if type(x[0]) is str):
-            yield from parts_of(item, home, *keys, key)
+    add((), value)
+    while tables and tables[0][0] <= room:  # The smallest first, since a cache may fill the room.
+        size, keys, table = heappop(tables)
+        room -= size
+        for key, item in [*dict.items(table)]:
+            if type(key) is str:
+                add((*keys, key), item)
+    return sorted(settings, key=lambda setting: setting.hash)
 
 
 def is_changed(name: str, value: Any, changed: set[str]) -> bool:
-    """Whether it is a variable. A library's collection also changes by methods such as `set`."""
-    return name in changed or (key_names(name, (), "[")[0] in changed and is_collection(value))
+    """Whether it is a variable. A parser also changes by its method `set`."""
+    return name in changed or (f"{name}.set" in changed and is_collection(value))
 
 
 def called_among(functions: set[FunctionFacts], entries: set[FunctionFacts]) -> set[FunctionFacts]:

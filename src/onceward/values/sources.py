@@ -8,9 +8,8 @@ import linecache
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import takewhile
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
@@ -55,7 +54,7 @@ class Change(NamedTuple):
     """A place in a function that assigns to a name that is not local, or changes it in place."""
 
     name: str
-    """A variable's name, an attribute's with a dot before it, or one that `key_names` gives."""
+    """A variable's name, an attribute's with a dot before it, or a `key_name`."""
     line: int
     depth: int
     """How many functions are around it."""
@@ -202,36 +201,38 @@ def _changed_path(node: ast.AST) -> list[str]:
     return []
 
 
-def key_names(name: str, keys: Sequence[str], mark: str) -> list[str]:
-    """Names `a`, `a["b"]` and so on. The `mark` is "=" for all of one, and "[" for a part of it."""
-    return [f"{name}{[*keys[:at]]}{mark}" for at in range(len(keys) + 1)]
+def key_name(key: object) -> str:
+    """How a dict's key stands among the changed names."""
+    return f"[{key}"
 
 
 def _changed_keys(node: ast.AST) -> list[str]:
-    """As far as the keys are written out: `a["b"][c] = 1` may change all of `a["b"]`."""
+    """The keys that are written out, whichever dict they are in, as with attributes."""
     match node:
-        case ast.Global(names) | ast.Nonlocal(names):
-            return [key_names(name, (), "=")[0] for name in names]
-        case ast.Call(ast.Attribute(_, method)) if method.partition("_")[0] in {*MUTATORS, "set"}:
-            pass
-        case ast.Attribute() | ast.Subscript() if not isinstance(node.ctx, ast.Load):
-            pass
-        case _:
-            return []
-    name, *keys = [*takewhile(bool, _keys_to(node))] or [""]
-    return [*key_names(name, keys, "["), key_names(name, keys, "=")[-1]]
+        case ast.Subscript(ctx=ast.Store() | ast.Del()):
+            return _last_key(node)
+        case ast.Call(ast.Attribute(receiver, "set"), args):
+            keys = [key_name(x.value) for x in args[1:2] if isinstance(x, ast.Constant)]
+            return [*keys, *(f"{name}.set" for name in _path(receiver)[-1:])]
+        case ast.Call(ast.Attribute(receiver, "update"), args, keywords):
+            tables = [x for table in args if isinstance(table, ast.Dict) for x in table.keys]
+            written = [x.value for x in tables if isinstance(x, ast.Constant)]
+            return [*map(key_name, [*written, *(x.arg for x in keywords)])] or _last_key(receiver)
+        case ast.Call(ast.Attribute(_, method)) if method in MUTATORS:
+            return _last_key(node)
+    return []
 
 
-def _keys_to(node: ast.AST) -> list[str]:
-    """`a.b["c"][d]` gives [".b", "c", ""]."""
+def _last_key(node: ast.AST) -> list[str]:
+    """`a["b"]["c"][d]` gives the name of "c"."""
     match node:
-        case ast.Subscript(value, ast.Constant(str(key))) | ast.Call(
-            ast.Attribute(value, "get" | "setdefault" | "pop"), [ast.Constant(str(key)), *_]
+        case ast.Subscript(_, ast.Constant(str(key))) | ast.Call(
+            ast.Attribute(_, "get" | "setdefault" | "pop"), [ast.Constant(str(key)), *_]
         ):
-            return [*_keys_to(value), key]
+            return [key_name(key)]
         case ast.Subscript(value) | ast.Call(ast.Attribute(value)):
-            return [*_keys_to(value), ""]
-    return _path(node)[-1:]
+            return _last_key(value)
+    return []
 
 
 def _path(node: ast.AST) -> list[str]:
