@@ -337,15 +337,17 @@ async def finished(engine, run):
 
 
 @pytest.mark.parametrize("order", ["holder", "steerer", "holder steerer", "steerer holder"])
-@pytest.mark.parametrize("is_heard", [False, True])
-async def test_a_forced_cancel_leaves_what_a_plain_one_does(engine, order, is_heard):
+@pytest.mark.parametrize("prompt", ["waiting", "heard", "heard and cancelled"])
+async def test_a_forced_cancel_leaves_what_a_plain_one_does(engine, order, prompt):
     async def outcome(force):
         async with engine(Clerk("approval")) as opened:
             own = opened.scoped(f"forced-{force}")
-            if is_heard:
+            if prompt != "waiting":
                 holder, steerer = await heard_by_a_parked_task(own)
             else:
                 holder, steerer = await own.run(say("one")), await own.run(say("two", "steer"))
+            if prompt == "heard and cancelled":
+                await own.cancel(steerer)
             await own.cancel(holder, force=force)
             seen = [(await own.recover(steerer)).status, await texts(own)]
             for name in order.split():

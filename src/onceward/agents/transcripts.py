@@ -6,6 +6,7 @@ any text that another record holds. So a task outside a session stores nothing t
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,6 +53,8 @@ class Transcripts:
         self._results: dict[str, tuple[str, tuple[Media, ...]]] = {}
         self._since_reply: dict[str, list[Record]] = {}
         """By task: the tool results and the steering that no reply has answered yet."""
+        self.heard: dict[str, list[str]] = defaultdict(list)
+        """By task, the ids of the other lines' prompts that have joined it."""
         self._intents: dict[str, float] = {}
         """By tool, when it was last about to start."""
 
@@ -66,6 +69,7 @@ class Transcripts:
                 self._since_reply.setdefault(item.task, []).append(item)
             elif kind == "result" and item.kind == "steer":
                 self._since_reply.setdefault(item.task, []).append(item)
+                self.heard[item.task] += item.value.get("prompts", ()) if item.value else ()
             elif kind == "intent":
                 self._intents[item.name] = item.at
             elif kind == "result" and item.kind == "model":

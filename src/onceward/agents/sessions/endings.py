@@ -51,13 +51,13 @@ async def unlock_all(store: Store, scope: str, run: RunRow, mailbox: str) -> Seq
         await read_front(store, scope, session, run.line, spare=2)
         if session.holder == run.line and session.task and run.status != "completed":
             said = await journal.cut_off(store, scope, run.line, session.task, session.prompt)
-            writes += [_add(session, said, run)] if said.messages else []
+            if said.messages:
+                writes.append(_add(session, said, run, journal.heard[session.task]))
         writes += session.leave(run.line)
     return writes
 
 
-def _add(session: SessionRow, said: History, run: RunRow) -> Write:
+def _add(session: SessionRow, said: History, run: RunRow, heard: Sequence[str] = ()) -> Write:
     size = session.head.size + Size(0, sum(weigh(message.parts) for message in said.messages))
     outcome = Outcome(session.task, error=CANCELLED, cancelled=True)
-    heard = [ticket.prompt_id for ticket in session.queue if ticket.joined and not ticket.ended]
-    return session.append(session.head, Addition(said, size, outcome=outcome, heard=heard), run)
+    return session.append(session.head, Addition(said, size, outcome=outcome, heard=[*heard]), run)
