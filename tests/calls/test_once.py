@@ -171,3 +171,30 @@ async def test_a_keyed_step_that_exits_has_failed_and_is_not_waited_for(log, err
     async with Engine(MemoryStore()) as engine:
         run = await asyncio.wait_for(engine.run(checkout()), 20)
     assert ([gate.kind for gate in run.gates], log) == (["repeat"], ["a"])
+
+
+async def test_a_decision_to_reuse_does_not_pass_to_another_function_of_that_name(engine, log):
+    class Sandbox:
+        @staticmethod
+        async def charge() -> str:
+            log.append("sandbox")
+            return "sandbox"
+
+    class Live:
+        @staticmethod
+        async def charge() -> str:
+            log.append("live")
+            return "live"
+
+    sandbox, live = step(Sandbox.charge), step(Live.charge)
+
+    @workflow
+    async def pay(ctx, is_live: bool) -> str:
+        return await (live if is_live else sandbox)()
+
+    run = await engine.resume(await engine.run(pay(False)), redo="charge")
+    await engine.reuse(run.gates[0])
+    run = await engine.resume(run, args={"is_live": True})
+    [gate] = run.gates
+    assert "data" in gate.earlier.differs
+    assert ((await engine.recover(run, approve=gate)).output, log) == ("live", ["sandbox", "live"])

@@ -38,7 +38,7 @@ def test_a_seed_that_has_shown_a_fault_breaks_no_rule(seed):
     assert simulate(seed)["needless gate"] == 0
 
 
-@pytest.mark.parametrize("seed", [1719, 12843, 15179])
+@pytest.mark.parametrize("seed", [1719, 12843, 15179, 25581])
 def test_a_warm_seed_that_has_shown_a_fault_breaks_no_rule(seed):
     assert simulate(seed, warm=True)["needless gate"] == 0
 

@@ -250,6 +250,13 @@ class EffectCall(Unrepeatable):
         self, context: CallContext, gate: Gate, earlier: IndexedIntent | None
     ) -> bool:
         record, decision = context.record, await context.ask(gate)
+        if decision.verdict == "reuse" and earlier and gate.earlier:
+            now = self.shown(earlier)
+            if "data" in now.differs and "data" not in gate.earlier.differs:
+                # An edit since the decision has put another function in its place.
+                again = self.repeat_gate(now, "in this line")
+                gate = replace(again, id=identifier(gate.id, self.code()))
+                decision = await context.ask(gate)
         # A decision for the tool's `repeat` gates is no approval, since nobody has seen this call.
         unseen = gate.kind == "repeat" and decision.verdict == "approve" and record.gate != gate.id
         if unseen and (approval := self.opened("approval") or self._approval_gate()):
