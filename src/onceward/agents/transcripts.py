@@ -91,7 +91,7 @@ class Transcripts:
         self.feed(await store.load(scope, line, self.last))
         if (history := self.of(task)) and (calls := _open_calls(history.messages)):
             results = await self._last_results(store, scope, line, task, calls)
-            # For a call with no result, a later task would only be told that it may have run.
+            # Without these, a later task is told of each call only that it may have run.
             if any(result.text == NOT_RUN for result in results):
                 history.messages.append(Message("user", tuple(results)))
         return history

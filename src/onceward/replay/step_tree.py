@@ -18,6 +18,7 @@ class _Node(Struct):
     children: dict[str, int | None] = {}
     """By path, which of this branch's forks made the child. Format 1 did not store that."""
     is_left: bool = False
+    """Whether `left_behind` has given its records."""
 
 
 class StepTree:
@@ -28,6 +29,7 @@ class StepTree:
         self._forked: set[str] = set()
         """The branches that this run has forked."""
         self._unjoined: set[str] = set()
+        """Those among them whose fork is still under way."""
         self._swept: set[str] = set()
         """The branches whose children `take_beside` has been through."""
         self._forks: list[tuple[str, int]] = []
