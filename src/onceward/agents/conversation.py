@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from onceward.agents.answers import Answer
 from onceward.agents.budget import Account
 from onceward.agents.definition import Agent
-from onceward.agents.messages import SUMMARY, Size, append, extend, render, show, weigh
+from onceward.agents.messages import SUMMARY, Size, append, extend, render, show, size_of, weigh
 from onceward.agents.paging import PAGER, Pager, clip, name_of
 from onceward.agents.preambles import HIDDEN_PROMPT_BYTES, Preambles
 from onceward.agents.requests import ModelCall
@@ -183,7 +183,7 @@ class Conversation:
         if refused := outcome.error is not None and outcome.error.code in REFUSALS:
             own = everything[: self._accepted + 1]
             size = self.lock.head.size if self.lock and self.lock.head else Size()
-            size += Size(0, sum(weigh(message.parts) for message in own[: self._accepted]))
+            size += size_of(own[: self._accepted])
         whole, compacted = everything if everything != own else [], self.compacted and not refused
         said = History(own, self.wholes)
         return Addition(said, size, self.own, whole, compacted, refused, outcome)

@@ -79,6 +79,11 @@ def weigh(parts: Iterable[Part]) -> int:
     return total
 
 
+def size_of(messages: Iterable[Message]) -> Size:
+    """Their size before any provider has counted them."""
+    return Size(0, sum(weigh(message.parts) for message in messages))
+
+
 def append(messages: list[Message], message: Message) -> None:
     """Add a message. The rest of a paused turn joins its start, so that roles alternate."""
     if messages and messages[-1].role == message.role:

@@ -30,6 +30,7 @@ from onceward.values.objects import (
     data_in,
     defaults_of,
     hash_of_table,
+    is_cached,
     is_collection,
     is_frozen,
     is_inert,
@@ -124,8 +125,9 @@ class Contents:
             return self._opaque(value)
         self._open.add(id(value))
         try:
-            is_data = issubclass(kind, _CONTAINERS) or is_table(value) or is_collection(value)
-            if (is_long or is_data) and not self._arguments:
+            if not self._arguments and (
+                is_long or issubclass(kind, _CONTAINERS) or is_table(value) or is_collection(value)
+            ):
                 return self.at_first_sight(value)
             return [kind.__name__, self._inside(value)]
         finally:
@@ -147,7 +149,7 @@ class Contents:
         if issubclass(kind, bytes | bytearray | str):
             data = value.encode("utf-8", "surrogatepass") if isinstance(value, str) else value
             return sha256(data).hexdigest()
-        if is_collection(value) and not self._arguments:
+        if not self._arguments and is_collection(value):
             return self._inside(data_in(value))
         if kind is MappingProxyType and not isinstance(inner := gc.get_referents(value)[0], dict):
             return self.of(inner)  # Asking it for its items could run any code.
@@ -168,7 +170,7 @@ class Contents:
             return [value.isoformat(), value.fold, is_scalar(type(zone)) and repr(zone)]
         if is_scalar(kind):
             return str(value) if "path" in package_of(kind) else repr(value)
-        if is_table(value) and not self._arguments:
+        if not self._arguments and is_table(value):
             self.mutable = True
             return hash_of_table(value)
         if is_inert(kind):
@@ -195,13 +197,9 @@ class Contents:
             made = {n for n, x in kind.__private_attributes__.items() if x.default_factory}
             attributes |= {name: item for name, item in private.items() if name not in made}
         attributes.pop("__pydantic_private__", None)
-        # What a `cached_property` has stored depends on what has run so far.
-        cached = {
-            n for n in attributes if type(getattr(kind, n, None)) is functools.cached_property
-        }
         described = {}
         for name, item in sorted(attributes.items()):
-            if name not in cached and name != "__weakref__":
+            if not is_cached(kind, name) and name != "__weakref__":
                 # A simple value in a frozen object stays, whatever else has that name.
                 changed = set() if is_frozen(kind) and is_simple(item) else self._changed
                 if f".{name}" in changed:

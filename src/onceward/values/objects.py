@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import sys
-from collections import ChainMap, UserDict, UserList, deque
+from collections import ChainMap, UserDict, UserList
 from collections.abc import Hashable
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, cast
@@ -21,7 +21,6 @@ from onceward.values.keys import describe, digest
 from onceward.values.sources import package_of
 
 MAX_CELLS = 1_000_000
-BUILT_IN = (list, tuple, deque, set, frozenset, dict)
 _SCALAR_PACKAGES = {"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid", "zoneinfo"}
 
 
@@ -60,12 +59,12 @@ def data_of(value: Any) -> dict[str, Any]:
     """Its attributes, without those of Python's, of pydantic's and of cached properties."""
     found, kind = attributes_of(value), type(value)
     found |= (found.get("__pydantic_private__") or {}) | (found.get("__pydantic_extra__") or {})
-    return {
-        name: item
-        for name, item in found.items()
-        if not name.startswith("__")
-        and type(getattr(kind, name, None)) is not functools.cached_property
-    }
+    return {n: x for n, x in found.items() if not (n.startswith("__") or is_cached(kind, n))}
+
+
+def is_cached(kind: type, name: str) -> bool:
+    """What a `cached_property` has stored depends on what has run so far."""
+    return type(getattr(kind, name, None)) is functools.cached_property
 
 
 def is_table(value: Any) -> bool:

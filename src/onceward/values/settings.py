@@ -6,6 +6,7 @@ A program may set `translator.language` before it starts a run, or edit a dict i
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Iterable
 from heapq import heappop, heappush
 from types import SimpleNamespace
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple
 from onceward.values.function_facts import FunctionFacts
 from onceward.values.keys import ATOMS, digest
 from onceward.values.objects import (
-    BUILT_IN,
     data_in,
     data_of,
     hash_of_table,
@@ -27,6 +27,7 @@ from onceward.values.sources import is_users_module, key_name
 
 MAX_ITEMS, MAX_DEPTH = 2_000, 12
 """Larger data that some function changes is a store of its own, and no setting."""
+_BUILT_IN = (list, tuple, deque, set, frozenset, dict)
 WITHOUT_SOURCE = "<no source>"
 """Stands among the changed names for whatever a function with no source may change."""
 
@@ -69,7 +70,7 @@ class State:
             self.classes.add(kind)
             value = data_of(value)
             self.attributes.update(f".{name}" for name in value)
-        if not isinstance(value, BUILT_IN):
+        if not isinstance(value, _BUILT_IN):
             return None
         self._take(len(value), depth)
         items = [x for pair in value.items() for x in pair] if isinstance(value, dict) else value
@@ -77,7 +78,7 @@ class State:
         return sorted(found, key=repr) if isinstance(value, set | frozenset) else found
 
     def _is_data(self, kind: type) -> bool:
-        if issubclass(kind, BUILT_IN):
+        if issubclass(kind, _BUILT_IN):
             return False
         is_users = is_users_module(sys.modules.get(kind.__module__), self._home)
         return is_users or is_record(kind) or kind is SimpleNamespace

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onceward.agents.mail import collected
-from onceward.agents.messages import Size, weigh
+from onceward.agents.messages import size_of
 from onceward.agents.sessions.rows import (
     CANCELLED,
     SESSION,
@@ -58,6 +58,6 @@ async def unlock_all(store: Store, scope: str, run: RunRow, mailbox: str) -> Seq
 
 
 def _add(session: SessionRow, said: History, run: RunRow, heard: Sequence[str] = ()) -> Write:
-    size = session.head.size + Size(0, sum(weigh(message.parts) for message in said.messages))
+    size = session.head.size + size_of(said.messages)
     outcome = Outcome(session.task, error=CANCELLED, cancelled=True)
     return session.append(session.head, Addition(said, size, outcome=outcome, heard=[*heard]), run)

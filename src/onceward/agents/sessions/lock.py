@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from onceward.agents.messages import Size, weigh
+from onceward.agents.messages import size_of
 from onceward.agents.sessions import histories, retries
 from onceward.agents.sessions import rows as sessions
 from onceward.agents.sessions.interrupting import Interrupter
@@ -283,7 +283,7 @@ class Open(SessionCall):
         if not head.position and (origin := sessions.origin(lock.id)):
             # Copied when it is first continued, and from then on independent of its run.
             said = await self._derive(context, *origin)
-            size = Size(0, sum(weigh(message.parts) for message in said.messages))
+            size = size_of(said.messages)
             by = context.run if origin[0] == context.run.line else None
             context.writes.append(row.append(head, Addition(said, size), by))
             head = row.head

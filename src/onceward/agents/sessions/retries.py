@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from onceward.agents.messages import Size, append, show, weigh
+from onceward.agents.messages import append, show, size_of
 from onceward.agents.sessions import histories
 from onceward.agents.sessions.rows import Addition, Head, Outcome, SessionRow
 from onceward.agents.sessions.tickets import Span
@@ -58,7 +58,7 @@ async def without_repeats(
     if not earlier and new[0].parts:
         return addition
     rest = _beyond(earlier or [Message("user", ())], new)
-    size = Size(0, sum(weigh(message.parts) for message in rest))
+    size = size_of(rest)
     return replace(addition, said=History(rest, addition.said.wholes), whole=[], size=size)
 
 
