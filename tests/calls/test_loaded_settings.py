@@ -204,3 +204,12 @@ async def test_a_toggle_in_the_same_process_is_no_edit(case, holder, start, engi
     run = await engine.run(start("1", *SETTINGS[case], holder=holder)())
     sys.modules["app"].C["rate"] = sys.modules["app"].Defaults.C["rate"] = "2"
     assert (await engine.resume(run)).output == "1"
+
+
+async def test_an_option_counts_alike_where_the_environment_has_its_namesake(
+    start, engine, monkeypatch
+):
+    run = await engine.run(start("1", *SETTINGS["a parser"])())
+    monkeypatch.setenv("RATE", "1")
+    start("1", *SETTINGS["a parser"])
+    assert (await engine.resume(run)).status == "completed"

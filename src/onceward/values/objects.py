@@ -124,7 +124,9 @@ def data_in(collection: Any) -> Any:
 
     if isinstance(collection, SectionProxy):
         return {collection.name: collection.parser}  # A value may refer to other sections.
+    # A parser is often given the whole environment as its defaults.
     environment = {(name.lower(), text) for name, text in os.environ.items()}
+    environment &= {*RawConfigParser.defaults(collection).items()}
     sections = {name: RawConfigParser.items(collection, name, raw=True) for name in collection}
     return {name: dict(sorted({*items} - environment)) for name, items in sections.items()}
 
