@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from onceward import TaskFailed, tool, workflow
+from onceward import Budget, TaskFailed, tool, workflow
 from onceward.agents.messages import NOT_RUN
 from onceward.agents.sessions.retries import TAKE_UP, WENT_ON
 from onceward.agents.sessions.rows import fetch
@@ -366,3 +366,10 @@ async def test_a_prompt_that_an_edit_takes_out_of_its_task_gets_its_own_turn(eng
         await engine.work(until_idle=True)
         assert (await engine.get(steerer)).output == "re: two"
         assert await texts(engine) == ["three", "re: three", "two", "re: two"]
+
+
+async def test_a_long_prompt_with_no_reply_is_marked_as_cut_after_a_forced_cancel(engine):
+    async with engine(Clerk("approval")) as engine:
+        run = await engine.run(say("x" * 20_000), budget=Budget(tokens=1))
+        await engine.cancel(run, force=True)
+        assert await texts(engine) == ["x" * 16_000 + "\n[The rest of this message was lost.]"]

@@ -12,6 +12,7 @@ from onceward.agents.mail import collected
 from onceward.agents.messages import size_of
 from onceward.agents.sessions.rows import (
     CANCELLED,
+    MAX_SHOWN_PROMPT,
     SESSION,
     Addition,
     Outcome,
@@ -26,6 +27,7 @@ from onceward.models.protocol import Message, Text
 from onceward.stores.protocol import Query, Store, Write
 
 INTERRUPTED = "[The task that took the above was cut off. It may have done some of it.]"
+CUT = "\n[The rest of this message was lost.]"
 
 
 async def unlock_all(store: Store, scope: str, run: RunRow, mailbox: str) -> Sequence[Write]:
@@ -50,7 +52,8 @@ async def unlock_all(store: Store, scope: str, run: RunRow, mailbox: str) -> Seq
     for session in held.values():
         await read_front(store, scope, session, run.line, spare=2)
         if session.holder == run.line and session.task and run.status != "completed":
-            said = await journal.cut_off(store, scope, run.line, session.task, session.prompt)
+            prompt = session.prompt + CUT * (len(session.prompt) == MAX_SHOWN_PROMPT)
+            said = await journal.cut_off(store, scope, run.line, session.task, prompt)
             if said.messages:
                 writes.append(_add(session, said, run, journal.heard[session.task]))
         writes += session.leave(run.line)
